@@ -1,0 +1,67 @@
+"""Train PyTorch classifiers on wrongly labelled data by changing the loss line.
+
+Names load on first use, so that the noisers, the estimator and the audit never import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .audit import Suspects as Suspects
+    from .audit import rank_suspects as rank_suspects
+    from .classifier import NoisyLabelClassifier as NoisyLabelClassifier
+    from .data import IndexedDataset as IndexedDataset
+    from .data import predict_probs as predict_probs
+    from .losses.correction import ForwardCorrection as ForwardCorrection
+    from .losses.correction import ImportanceReweight as ImportanceReweight
+    from .losses.revision import TRevision as TRevision
+    from .losses.robust import ELR as ELR
+    from .losses.robust import GCE as GCE
+    from .losses.robust import SCE as SCE
+    from .losses.robust import Bootstrap as Bootstrap
+    from .meta.bank import SoftLabelBank as SoftLabelBank
+    from .meta.net import MetaLabelNet as MetaLabelNet
+    from .noise.class_dependent import ClassDependentNoiser as ClassDependentNoiser
+    from .noise.class_dependent import UniformNoiser as UniformNoiser
+    from .noise.feature_dependent import FeatureDependentNoiser as FeatureDependentNoiser
+    from .noise.feature_dependent import feature_spread as feature_spread
+    from .noise.local import LocallyConcentratedNoiser as LocallyConcentratedNoiser
+    from .noise.matrices import class_map_matrix as class_map_matrix
+    from .noise.matrices import confusion_based_matrix as confusion_based_matrix
+    from .noise.matrices import pair_flip_matrix as pair_flip_matrix
+    from .noise.matrices import uniform_matrix as uniform_matrix
+    from .transition.estimator import TransitionEstimator as TransitionEstimator
+    from .transition.estimator import TransitionWarning as TransitionWarning
+    from .transition.matrix import check_transition as check_transition
+    from .transition.matrix import transition_error as transition_error
+
+_MODULES = {
+    "audit": "Suspects rank_suspects",
+    "classifier": "NoisyLabelClassifier",
+    "data": "IndexedDataset predict_probs",
+    "losses.correction": "ForwardCorrection ImportanceReweight",
+    "losses.revision": "TRevision",
+    "losses.robust": "ELR GCE SCE Bootstrap",
+    "meta.bank": "SoftLabelBank",
+    "meta.net": "MetaLabelNet",
+    "noise.class_dependent": "ClassDependentNoiser UniformNoiser",
+    "noise.feature_dependent": "FeatureDependentNoiser feature_spread",
+    "noise.local": "LocallyConcentratedNoiser",
+    "noise.matrices": "class_map_matrix confusion_based_matrix pair_flip_matrix uniform_matrix",
+    "transition.estimator": "TransitionEstimator TransitionWarning",
+    "transition.matrix": "check_transition transition_error",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_HOMES]

@@ -1,0 +1,112 @@
+"""Call a user's model, whatever it takes and returns, and leave no trace on it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def mlp(width: int, hidden: Sequence[int], classes: int) -> nn.Sequential:
+    sizes = [width, *hidden]
+    layers = [layer for a, b in pairwise(sizes) for layer in (nn.Linear(a, b), nn.ReLU())]
+    return nn.Sequential(*layers, nn.Linear(sizes[-1], classes))
+
+
+def logits_of(output: Any) -> Tensor:
+    """A tensor, or the logits in an output object, a mapping or a tuple."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Mapping) and "logits" in output:
+        return output["logits"]
+    if hasattr(output, "logits"):
+        return output.logits
+    if isinstance(output, tuple | list):
+        for item in output:
+            if isinstance(item, Tensor) and item.dim() == 2:
+                return item
+    raise TypeError(f"Found no logits in a {type(output).__name__}. Use a tensor, or an object with .logits.")
+
+
+def call(model: Callable[..., Any], inputs: Any) -> Tensor:
+    """A mapping is passed as keywords, and a tuple or list as positional arguments."""
+    if isinstance(inputs, Mapping):
+        return logits_of(model(**inputs))
+    spread = type(inputs) in (tuple, list) and not all(isinstance(item, str) for item in inputs)
+    return logits_of(model(*inputs) if spread else model(inputs))
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], inputs: Any) -> Any:
+    if isinstance(inputs, Tensor):
+        return function(inputs)
+    if isinstance(inputs, Mapping):
+        return {key: map_tensors(function, value) for key, value in inputs.items()}
+    if type(inputs) in (tuple, list):
+        return type(inputs)(map_tensors(function, value) for value in inputs)
+    return inputs
+
+
+def to_model(inputs: Any, model: nn.Module) -> Any:
+    """Put inputs on the model's device, and floats in its precision."""
+    weight = next((p for p in model.parameters() if p.is_floating_point()), None)
+    if weight is None:
+        return inputs
+    return map_tensors(lambda t: t.to(weight.device, weight.dtype if t.is_floating_point() else None), inputs)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside DistributedDataParallel, DataParallel and torch.compile."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}. Pass the model that you train.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrap(inner)
+
+
+@contextmanager
+def private_rng(seed: int) -> Iterator[None]:
+    """Draw from ``seed``, then put torch's global random streams back."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else range(0)
+    with torch.random.fork_rng(devices):
+        torch.default_generator.manual_seed(seed)
+        for device in devices:
+            torch.cuda.default_generators[device].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def evaluating(model: nn.Module, seed: int = 0) -> Iterator[None]:
+    """Eval mode, no gradients and a private random stream; each module gets its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad(), private_rng(seed):
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def borrowed(model: nn.Module, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Run the model itself with stand-in tensors, and on copies of its other buffers.
+
+    Unlike a functional copy, this keeps ties, hooks and any ``forward`` that was set on an instance.
+    """
+    swapped = []
+    try:
+        for module in model.modules():
+            slots: dict[str, Any]
+            for slots in (module._parameters, module._buffers):
+                for name, tensor in slots.items():
+                    if tensor is not None and (slots is module._buffers or tensor in stand_ins):
+                        swapped.append((slots, name, tensor))
+                        slots[name] = stand_ins[tensor] if tensor in stand_ins else tensor.clone()
+        yield
+    finally:
+        for slots, name, tensor in swapped:
+            slots[name] = tensor

@@ -1,0 +1,96 @@
+"""Which labels are wrong?"""
+
+import csv
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._arrays import UNLABELLED, as_labels, as_probs, encode
+
+
+@dataclass(frozen=True, eq=False)
+class Suspects:
+    """Rows ranked from most to least suspect. Slice it for the top: ``suspects[:100]``.
+
+    Attributes:
+        index: Each row's position in the data.
+        given: Its label.
+        suggested: Its likeliest class. Far down the table this is the given label.
+        confidence: The probability that the given label is wrong.
+    """
+
+    index: NDArray[np.intp]
+    given: NDArray[Any]
+    suggested: NDArray[Any]
+    confidence: NDArray[Any]
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: Any) -> "Suspects":
+        """A table of some rows, by position, slice or mask."""
+        return Suspects(*(np.atleast_1d(column[rows]) for column in vars(self).values()))
+
+    def __repr__(self) -> str:
+        lines = [f"{'index':>8} {'given':>12} {'suggested':>12} {'confidence':>10}"]
+        lines += [f"{i:>8} {a!r:>12} {b!r:>12} {c:>10.3f}" for i, a, b, c in self[:10]._rows()]
+        return "\n".join(lines + [f"... {len(self):,} rows in all"] * (len(self) > 10))
+
+    def _rows(self) -> Any:
+        return zip(*(column.tolist() for column in vars(self).values()))
+
+    def to_dict(self) -> dict[str, NDArray[Any]]:
+        """The four columns, ready for ``pandas.DataFrame``."""
+        return dict(vars(self))
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write the table. A label that a spreadsheet would run as a formula gets a leading apostrophe."""
+        with open(path, "w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file)
+            writer.writerow(vars(self))
+            for row in self._rows():
+                writer.writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
+
+
+def _is_formula(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+
+
+def rank_suspects(probs: Any, labels: Any, *, classes: Any = None) -> Suspects:
+    """Rank every labelled row by the probability that its label is wrong.
+
+    Args:
+        probs: Class probabilities that have not memorised the labels: soft labels, or cross-validated predictions.
+        labels: The given labels, numbers or strings. Rows labelled -100 are left out.
+        classes: The label of each column. By default numbers are column numbers and strings are sorted.
+
+    >>> rank_suspects([[0.9, 0.1], [0.8, 0.2]], ["cat", "dog"])
+       index        given    suggested confidence
+           1        'dog'        'cat'      0.800
+           0        'cat'        'cat'      0.100
+    """
+    array = as_labels(labels)
+    probs = as_probs(probs, len(array))
+    rows = np.flatnonzero(array != UNLABELLED) if array.dtype.kind in "if" else np.arange(len(array))
+    if not len(rows):
+        raise ValueError("No row has a label, so none can be wrong. Pass the given labels.")
+    given, names = encode(array[rows], classes, probs.shape[1])
+    return suspects_table(rows, given, probs.argmax(1)[rows], probs[rows, given], names)
+
+
+def suspects_table(
+    rows: NDArray[Any], given: NDArray[Any], best: NDArray[Any], own: NDArray[Any], names: NDArray[Any]
+) -> Suspects:
+    """Sort rows by ``own``, the probability of their given label."""
+    order = np.argsort(own)
+    return Suspects(rows[order], names[given[order]], names[best[order]], (1 - own[order].astype(float)).clip(0))
+
+
+def class_names(classes: Any, count: int) -> NDArray[Any]:
+    names = np.arange(count) if classes is None else as_labels(classes, "classes")
+    if len(names) != count:
+        raise ValueError(f"classes has {len(names)} names for {count} classes. Pass one for each, in order.")
+    return names

@@ -1,0 +1,1 @@
+"""Synthetic label noise. Only training a model for `FeatureDependentNoiser` imports torch."""
