@@ -1,0 +1,1 @@
+"""Criteria that need no model: corrections by a transition matrix, and small robust losses."""

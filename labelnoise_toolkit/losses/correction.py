@@ -1,0 +1,84 @@
+"""Losses corrected by a known transition matrix."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arrays import UNLABELLED
+from .._criterion import Batch, Criterion, Reduction
+from ..transition.matrix import check_transition
+
+
+class TransitionCriterion(Criterion):
+    """A criterion that reads one column of ``T`` a row, so a call costs O(batch x classes)."""
+
+    def __init__(self, T: Any, *, reduction: Reduction = "mean") -> None:
+        super().__init__(reduction)
+        matrix = torch.from_numpy(check_transition(T))
+        self._classes = len(matrix)
+        self._state["transition"] = matrix
+        self._cache: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def transition(self) -> Tensor:
+        """A copy of the matrix in use: entry ``[i, j]`` is P(given label j | true class i)."""
+        return self._state["transition"].clone()
+
+    def _class_source(self) -> str:
+        return "T"
+
+    def _noisy_log_prob(self, log_probs: Tensor, given: Tensor) -> Tensor:
+        """``log (p T)[given]`` for each row."""
+        matrix = self._state["transition"]
+        if self._cache is None or self._cache[0] is not matrix or self._cache[1].dtype != log_probs.dtype:
+            with torch.inference_mode(False):
+                # A label that T calls impossible says nothing about the class: a flat column gives it no gradient.
+                columns = matrix.T + (matrix.sum(0) == 0)[:, None]
+                self._cache = matrix, columns.log().to(log_probs.dtype).contiguous()
+        joint = log_probs + self._cache[1].index_select(0, given)
+        return joint.clamp(min=torch.finfo(joint.dtype).min).logsumexp(1)
+
+
+class ForwardCorrection(TransitionCriterion):
+    """The likelihood of the given label after the model's prediction passes through the noise (Patrini et al. 2017).
+
+    ``loss = -log sum_c softmax(logits)[c] * T[c, given]``
+
+    Args:
+        T: ``T[i, j]`` is P(given label j | true class i).
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+
+    >>> criterion = ForwardCorrection([[0.8, 0.2], [0.4, 0.6]])
+    >>> round(criterion(torch.zeros(1, 2), torch.tensor([0])).neg().exp().item(), 4)
+    0.6
+    """
+
+    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
+        losses = -self._noisy_log_prob(batch.logits.log_softmax(1), batch.target.clamp(min=0))
+        return losses.masked_fill(batch.target == UNLABELLED, 0), False
+
+
+class ImportanceReweight(TransitionCriterion):
+    """Cross-entropy, weighted by how much likelier the given label is without the noise than with it.
+
+    ``loss = -w * log p[given]``, where ``w = p[given] / (p T)[given]`` carries no gradient.
+
+    The weight is at most ``1 / T[given, given]``. It is capped at 10,000, which matters only if that entry is smaller
+    than 1e-4.
+
+    Args:
+        T: ``T[i, j]`` is P(given label j | true class i).
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+
+    >>> criterion = ImportanceReweight([[0.8, 0.2], [0.4, 0.6]])
+    >>> round(criterion(torch.zeros(1, 2), torch.tensor([0])).item(), 4)  # 0.5 / 0.6 * log 2
+    0.5776
+    """
+
+    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
+        given, log_probs = batch.target.clamp(min=0), batch.logits.log_softmax(1)
+        own = log_probs.gather(1, given[:, None]).squeeze(1)
+        with torch.no_grad():
+            weight = (own - self._noisy_log_prob(log_probs, given)).exp_().clamp_(max=1e4)
+        return (-weight * own).masked_fill(batch.target == UNLABELLED, 0), False

@@ -1,0 +1,95 @@
+"""Small robust losses from the literature. They need no matrix and no trusted rows."""
+
+import torch
+from torch import Tensor
+
+from .._arrays import UNLABELLED, check_count, check_fraction, check_positive
+from .._criterion import Batch, Criterion, Reduction, cross_entropy, merge_repeats, read_index
+from .._distributed import gather_rows
+
+
+class GCE(Criterion):
+    """Generalised cross-entropy (Zhang and Sabuncu 2018): ``(1 - p[given] ** q) / q``.
+
+    >>> GCE(q=1.0)(torch.zeros(1, 4), torch.tensor([0]))
+    tensor(0.7500)
+    """
+
+    def __init__(self, q: float = 0.7, *, reduction: Reduction = "mean") -> None:
+        super().__init__(reduction)
+        self.q = check_fraction(check_positive(q, "q"), "q")
+
+    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
+        return -torch.expm1(-self.q * cross_entropy(batch)) / self.q, False
+
+
+class SCE(Criterion):
+    """Symmetric cross-entropy (Wang et al. 2019): ``alpha * CE + beta * 4 * (1 - p[given])``.
+
+    The second term is the reverse cross-entropy, with the paper's -4 in place of log 0.
+    """
+
+    def __init__(self, alpha: float = 0.1, beta: float = 1.0, *, reduction: Reduction = "mean") -> None:
+        super().__init__(reduction)
+        self.alpha, self.beta = check_positive(alpha, "alpha", zero=True), check_positive(beta, "beta", zero=True)
+
+    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
+        plain = cross_entropy(batch)
+        return self.alpha * plain - 4 * self.beta * torch.expm1(-plain), False
+
+
+class Bootstrap(Criterion):
+    """Bootstrapping (Reed et al. 2015): cross-entropy to ``beta * given + (1 - beta) * prediction``.
+
+    Args:
+        beta: The given label's share. The paper has 0.95 for the soft form and 0.8 for the hard.
+        hard: Use the predicted class, not the predicted probabilities.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+    """
+
+    def __init__(self, beta: float = 0.8, *, hard: bool = True, reduction: Reduction = "mean") -> None:
+        super().__init__(reduction)
+        self.beta, self.hard = check_fraction(beta, "beta"), hard
+
+    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
+        log_probs = batch.logits.log_softmax(1)
+        own = -log_probs.amax(1) if self.hard else -(log_probs.exp() * log_probs).sum(1)
+        losses = self.beta * cross_entropy(batch) + (1 - self.beta) * own
+        return losses.masked_fill(batch.target == UNLABELLED, 0), False
+
+
+class ELR(Criterion):
+    """Early-learning regularisation (Liu et al. 2020): ``CE + weight * log(1 - <p, t>)``.
+
+    ``t`` is a running mean of the row's past predictions, so calls need ``index=``. Outside training this is plain
+    cross-entropy.
+
+    Args:
+        rows: The size of the training set.
+        momentum: The share of ``t`` that survives a visit.
+        weight: The regulariser's weight.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+    """
+
+    def __init__(self, rows: int, *, momentum: float = 0.7, weight: float = 3.0, reduction: Reduction = "mean") -> None:
+        super().__init__(reduction)
+        self.rows, self.momentum = check_count(rows, "rows", 1), check_fraction(momentum, "momentum")
+        self.weight = check_positive(weight, "weight", zero=True)
+
+    def _check_saved(self, state: dict[str, Tensor]) -> None:
+        if "history" in state and len(state["history"]) != self.rows:
+            raise ValueError(f"The state has {len(state['history'])} rows, not {self.rows}. Load this data's state.")
+
+    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
+        if not batch.learning:
+            return cross_entropy(batch), False
+        probs = batch.logits.softmax(1).clamp(1e-4, 1 - 1e-4)
+        (index, seen), mine = gather_rows([read_index(batch, self.rows, "ELR"), probs.detach()])
+        if "history" not in self._state:
+            self._state["history"] = probs.new_zeros(self.rows, probs.shape[1])
+        history = self._state["history"]
+        old = history[index]
+        new = old.lerp(merge_repeats(index, seen / seen.sum(1, keepdim=True)).to(old), 1 - self.momentum)
+        history[index] = new = new.where(new.isfinite(), old)
+        losses = cross_entropy(batch) + self.weight * torch.log1p(-(new[mine] * probs).sum(1))
+        return losses.masked_fill(batch.target == UNLABELLED, 0), False
