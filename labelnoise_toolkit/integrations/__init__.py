@@ -1,0 +1,1 @@
+"""Adapters for training frameworks. Each needs the extra of the same name."""

@@ -1,0 +1,1 @@
+"""The criteria that learn soft labels: `SoftLabelBank` and `MetaLabelNet`."""

@@ -1,0 +1,56 @@
+"""Features from earlier weights of the model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._criterion import Batch
+from .._distributed import from_first_rank
+from .._models import borrowed
+from .features import FeatureReader
+
+
+class SlowEncoder:
+    """Runs the model on a copy of its weights, taken when warm-up ends, that moves by ``rate`` at each refresh.
+
+    Labels computed from the live features feed back on those features and oscillate, unless a table averages them.
+    Frozen weights are not copied. Sharded ones cannot be swapped, so under FSDP the live weights serve.
+    """
+
+    def __init__(self, state: dict[str, Tensor], reader: FeatureReader, rate: float) -> None:
+        self.state, self.reader, self.rate, self.model = state, reader, rate, reader.model
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {f"encoder.{k}": v for k, v in (*self.model.named_parameters(), *self.model.named_buffers())}
+
+    def read(self, batch: Batch) -> list[Tensor]:
+        if "encoder_count" not in self.state:
+            sharded = any(hasattr(module, "reshard") or hasattr(module, "_handle") for module in self.model.modules())
+            for key, value in {} if sharded else self._tensors().items():
+                if value.requires_grad or not isinstance(value, torch.nn.Parameter):
+                    copy = value.detach().clone()
+                    self.state[key] = from_first_rank(copy.float() if _is_half(copy) else copy)
+            self.state["encoder_count"] = torch.tensor(0)
+        return self.compute(batch.inputs)[0]
+
+    def compute(self, inputs: Any) -> tuple[list[Tensor], Tensor]:
+        stand_ins = {}
+        for key, value in self._tensors().items():
+            if key in self.state:
+                if self.state[key].shape != value.shape:
+                    raise ValueError(f"The saved {key} does not fit the model. Use the model that it was saved with.")
+                stand_ins[value] = self.state[key].to(value)
+        with borrowed(self.model, stand_ins):
+            return self.reader.compute(inputs)
+
+    def refresh(self) -> None:
+        for key, value in self._tensors().items():
+            if key in self.state and value.is_floating_point():
+                old = self.state[key]
+                new = from_first_rank(old.lerp(value.detach().to(old), self.rate))
+                self.state[key] = new.where(new.isfinite(), old)
+
+
+def _is_half(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() < 4

@@ -1,0 +1,126 @@
+"""`MetaLabelNet`: a learned function from inputs to soft labels."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from .._arrays import UNLABELLED
+from .._criterion import Reduction, check_range
+from .._models import to_model
+from ..audit import Suspects, class_names, suspects_table
+from ..data import ordered_batches, split_batch
+from .criterion import MetaCriterion
+from .encoder import SlowEncoder
+from .published import PublishedStep
+from .relabel import Relabeller
+from .sources import NetworkSource
+from .trusted import TrustedSource
+
+
+class MetaLabelNet(MetaCriterion):
+    """Train on soft labels that are computed from each row's features (after Algan's thesis, chapter 6).
+
+    It stores nothing per row, so it needs no index, suits streams, and labels new inputs. Rows with the target -100
+    are trained on after warm-up. Call it as ``criterion(model(x), y, inputs=x)``.
+
+    Args:
+        model: The model that you train. It is never changed; a slow copy of its trainable weights is kept.
+        trusted: Verified rows, as for `SoftLabelBank`, or None.
+        warmup_steps: Training calls of plain cross-entropy at the start. A quarter of training is a good choice.
+        head: The layer whose input is the feature vector, or its name. By default, the one that made the logits.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        trusted: TrustedSource | None,
+        *,
+        warmup_steps: int,
+        head: str | nn.Module | None = None,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(model, trusted, warmup_steps, head, reduction, listen=False)
+        self._encoder = SlowEncoder(self._state, self._reader, rate=0.25)
+        self._method = Relabeller(self._state, self._encoder, self._trusted, None)
+
+    @classmethod
+    def as_published(
+        cls,
+        model: nn.Module,
+        trusted: TrustedSource,
+        *,
+        warmup_steps: int,
+        alpha: float = 0.5,
+        beta: float = 1e-3,
+        weight_decay: float = 1e-4,
+        optimizer: torch.optim.Optimizer | None = None,
+        **options: Any,
+    ) -> "MetaLabelNet":
+        """The thesis's Algorithm 3, with its CIFAR-10 settings. It is slow, and can collapse at other settings.
+
+        Args:
+            model: As for the plain constructor. Its weights after warm-up are kept as the feature extractor.
+            trusted: As for the plain constructor, but required.
+            warmup_steps: As for the plain constructor.
+            alpha: The learning rate of the look-ahead's plain SGD step.
+            beta: The learning rate of the label network's Adam.
+            weight_decay: That Adam's weight decay.
+            optimizer: Your SGD, Adam or AdamW, to look ahead with its settings and state in place of ``alpha``.
+            **options: The plain constructor's other keywords.
+        """
+        criterion = cls(model, trusted, warmup_steps=warmup_steps, **options)
+        source = NetworkSource(criterion._state, criterion._encoder, beta, weight_decay)
+        criterion._method = PublishedStep(criterion._reader.model, criterion._trusted, source, alpha, optimizer)
+        return criterion
+
+    @torch.no_grad()
+    def soft_labels(self, inputs: Any, given: Any = None) -> Tensor:
+        """Class probabilities for a batch of inputs, seen or new. Before warm-up ends they are the model's own.
+
+        Args:
+            inputs: A batch, as the model takes it.
+            given: The rows' noisy labels, if they have any.
+        """
+        return self._method.label(to_model(inputs, self._reader.model), None if given is None else self._given(given))
+
+    def _given(self, labels: Any) -> Tensor:
+        given = torch.tensor(np.asarray(labels)) if not isinstance(labels, Tensor) else labels
+        if given.dim() != 1 or given.is_floating_point():
+            raise TypeError("given must hold one whole class number a row, or -100 for a row that has none.")
+        if self._classes:
+            check_range(given, self._classes, "given")
+        return given.long()
+
+    def suspects(self, loader: Iterable[Any], *, classes: Any = None, progress: bool = True) -> Suspects:
+        """Every labelled row of a loader or dataset, most suspect first.
+
+        Args:
+            loader: Yields ``(x, y)``, ``(x, y, index)`` or mappings. Without an index it must not shuffle.
+            classes: Names for the classes in the table.
+            progress: Show a progress bar.
+        """
+        if self.step <= self.warmup_steps:
+            raise ValueError(f"Nothing is learned yet: train past the {self.warmup_steps} warm-up steps first.")
+        names, parts, seen = class_names(classes, self._classes), [], 0
+        batches = ordered_batches(loader, indexed_may_shuffle=True)
+        for batch in tqdm(batches, desc="labelling", disable=None if progress else True, leave=False):
+            inputs, given, index = split_batch(batch)
+            if given is None:
+                raise ValueError("The loader gives no labels to check. Make it yield (x, y).")
+            probs, given = self.soft_labels(inputs, given).cpu(), given.cpu().long()
+            index = torch.arange(seen, seen + len(given)) if index is None else index.cpu()
+            parts.append((index, given, probs.argmax(1), probs.gather(1, given.clamp(min=0)[:, None])[:, 0]))
+            seen += len(given)
+        if not parts:
+            raise ValueError("The loader gave no batches. Check that it is neither empty nor a used-up iterator.")
+        index, given, best, own = (torch.cat(column).numpy() for column in zip(*parts))
+        rows = given != UNLABELLED
+        return suspects_table(index[rows], given[rows], best[rows], own[rows], names)
+
+    def _family(self) -> str:
+        return "MetaLabelNet"

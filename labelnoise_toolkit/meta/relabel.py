@@ -1,0 +1,178 @@
+"""The default method: label each batch with two heads on the model's features, refitted now and then."""
+
+import math
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .._arrays import UNLABELLED
+from .._criterion import Batch
+from .._distributed import from_first_rank, gather_rows
+from .._models import to_model
+from .noisy_head import NoisyHead, ramp
+from .table import LabelTable
+from .trusted import TrustedSet
+from .trusted_head import TrustedHead
+
+_TRUSTED_ROWS = 1024  # used in one refit; larger sets take turns
+_ROWS_PER_TRUSTED_ROW = 16  # training rows between refits, which bounds their share of the time
+_RECENT_ROWS = 4096
+_SHARPEN = 1.2
+# The three dials, as (with no help from trusted rows, with full trust in them).
+_OWN_SHARE = (0.7, 0.3)  # of the model's own prediction in a soft label
+_GIVEN_SHARE = (0.3, 0.0)  # of the given label in the target
+_PULL = (2.0, 1.0)  # the weight of the term that draws the prediction to the soft label
+
+
+class Encoder(Protocol):
+    """Where features come from: the live model, or a slow copy of it."""
+
+    model: torch.nn.Module
+
+    def read(self, batch: Batch) -> list[Tensor]: ...
+
+    def compute(self, inputs: Any) -> tuple[list[Tensor], Tensor]: ...
+
+    def refresh(self) -> None:
+        """The heads are about to be refitted."""
+
+
+class Relabeller:
+    """``loss = CE(logits, target) + pull * log(1 - <p, label>)``.
+
+    ``label`` mixes the heads' posterior with the model's own prediction, and is averaged over a row's visits where
+    there is a table. ``target`` is that label, updated by the given one. The second term is early-learning
+    regularisation (Liu et al. 2020): it undoes what was memorised, which cross-entropy alone does slowly.
+
+    When the labels look clean or the heads look weak, the dials return this to plain cross-entropy.
+    """
+
+    name = "default"
+
+    def __init__(
+        self, state: dict[str, Tensor], encoder: Encoder, trusted: TrustedSet | None, table: LabelTable | None
+    ) -> None:
+        self.state, self.encoder, self.trusted, self.table = state, encoder, trusted, table
+        self.noisy_head, self.trusted_head = NoisyHead(state), TrustedHead(state)
+
+    def metrics(self) -> dict[str, float]:
+        names = {"noisy.rate": "disagreement", "trust": "trust", "trusted.accuracy": "trusted_accuracy"}
+        return {name: self.state[key].item() for key, name in names.items() if key in self.state}
+
+    def losses(self, batch: Batch, step: int) -> Tensor | None:
+        state, classes = self.state, batch.logits.shape[1]
+        log_probs = batch.logits.log_softmax(1)
+        probs = log_probs.exp()
+        with torch.no_grad():
+            like = state.get("recent.x", probs)
+            views = [_unit(view, like) for view in self.encoder.read(batch)]
+            rows = [probs.to(like), batch.target, batch.target if self.table is None else batch.index, *views]
+            (own, given, index, *views), mine = gather_rows(rows)
+            x = self.noisy_head.compress(views)
+            refit = self._remember(x, given.where(own[:, 0] >= 0, UNLABELLED), views[-1].shape[1], classes, step)
+            if refit:
+                self._refit(len(x), classes)
+            if "dials" not in state:
+                return None
+            given = given.where(given >= 0, classes)
+            own_share, given_share, pull, trust = state["dials"].index_select(0, given).unsqueeze(2).unbind(1)
+            likelihood = state["noisy.likelihood"].index_select(0, given)
+            labels = self._posterior(x, views, given, likelihood, trust).lerp_(own, own_share)
+            if self.table is not None:
+                labels = self.table.average(index, labels)
+            # Trusted rows have already weighed the given label, so it counts again only as far as they are not used.
+            target = labels.log().addcmul_(likelihood, 1 - trust).softmax(1).mul_(1 - given_share)
+            target.scatter_add_(1, given.clamp(max=classes - 1)[:, None], given_share)
+        agreement = torch.linalg.vecdot(probs, labels[mine].to(probs))
+        return pull[mine, 0] * torch.log1p(-0.999 * agreement) - torch.linalg.vecdot(log_probs, target[mine].to(probs))
+
+    def label(self, inputs: Any, given: Tensor | None) -> Tensor:
+        state = self.state
+        views, logits = self.encoder.compute(inputs)
+        if "dials" not in state:
+            return logits.float().softmax(1)
+        views, (rows, classes) = [_unit(view, state["recent.x"]) for view in views], logits.shape
+        given = torch.full((rows,), UNLABELLED) if given is None else given
+        if len(given) != rows:
+            raise ValueError(f"given has {len(given)} labels for {rows} rows. Pass one for each, or -100 for none.")
+        given = given.where(given >= 0, classes).to(views[0].device)
+        x, trust = self.noisy_head.compress(views), state["dials"][given, 3:]
+        return self._posterior(x, views, given, state["noisy.likelihood"][given], trust)
+
+    def _posterior(self, x: Tensor, views: list[Tensor], given: Tensor, likelihood: Tensor, trust: Tensor) -> Tensor:
+        scores = self.noisy_head.scores(x)
+        posterior = likelihood.add(scores, alpha=_SHARPEN).softmax(1)
+        if "trusted.pool" in self.state:
+            posterior.lerp_(self.trusted_head.logits(views, scores, given).softmax(1), trust)
+        return posterior
+
+    def _remember(self, x: Tensor, given: Tensor, late_width: int, classes: int, step: int) -> bool:
+        """Feed the noisy head, and say whether the rest is due for a refit."""
+        state = self.state
+        if "rows_count" not in state:
+            state["rows_count"] = torch.zeros(4, dtype=torch.long)
+            state["recent.x"] = x.new_zeros(_RECENT_ROWS, x.shape[1])
+            state["recent.given"] = given.new_zeros(_RECENT_ROWS)
+        if x.shape[1] != state["recent.x"].shape[1]:
+            raise ValueError("The model's features are not as wide as the criterion's state. Use the same model.")
+        filled, seen, due, refits = state["rows_count"].tolist()
+        rows = min(len(x), _RECENT_ROWS - filled)
+        state["recent.x"][filled : filled + rows] = x[:rows]
+        state["recent.given"][filled : filled + rows] = given[:rows]
+        filled, seen = filled + rows, seen + len(x)
+        if filled == _RECENT_ROWS or seen >= due:
+            keep = math.exp(-filled / min(max(0.15 * (step + 1) * len(x), 1024), 20_000))
+            self.noisy_head.refit(state["recent.x"][:filled], state["recent.given"][:filled], late_width, classes, keep)
+            filled = 0
+        refit = seen >= due and "noisy.weight" in state
+        if refit:
+            trusted = min(len(self.trusted or ()), _TRUSTED_ROWS)
+            period = _RECENT_ROWS * max(math.ceil(_ROWS_PER_TRUSTED_ROW * trusted / _RECENT_ROWS), 1)
+            due, refits = seen + min(3 * seen, period), refits + 1  # soon at first, for short runs
+        state["rows_count"] = torch.tensor([filled, seen, due, refits])
+        return refit
+
+    def _refit(self, batch_size: int, classes: int) -> None:
+        state = self.state
+        self.encoder.refresh()
+        noisy, able = ramp(state["noisy.rate"], 0, 0.05), ramp(state["noisy.accuracy"], 0.65, 0.8)
+        trust = noisy.new_zeros(classes + 1, 1)
+        if self.trusted is not None and self._refit_trusted(self.trusted, max(batch_size, 32), classes):
+            now = ramp(state["trusted.gain"], 0, 0.15)
+            state["trust"] = now.maximum(state.get("trust", now).lerp(now, 0.3))  # quick to rise and slow to fall
+        if "trust" in state:
+            trust = state["trust"] * state["trusted.covered"]
+        own_share = _OWN_SHARE[0] if self.table is not None else _OWN_SHARE[1]  # nothing damps it without a table
+        alone = torch.stack(
+            [1 - (1 - own_share) * able, 1 - (1 - _GIVEN_SHARE[0]) * able * noisy, _PULL[0] * able * noisy]
+        )
+        helped = alone.new_tensor([_OWN_SHARE[1], _GIVEN_SHARE[1], _PULL[1]])
+        # A row of dials for each given label, and a last one for unlabelled rows.
+        state["dials"] = torch.cat([alone.lerp(helped, trust), trust], 1)
+        state["dials"][-1, 1] = 0
+
+    def _refit_trusted(self, trusted: TrustedSet, batch_size: int, classes: int) -> bool:
+        like, parts = self.state["recent.x"], []
+        for batch in trusted.batches(
+            int(self.state["rows_count"][3]) * _TRUSTED_ROWS, _TRUSTED_ROWS, batch_size, classes
+        ):
+            views, logits = self.encoder.compute(to_model(batch.inputs, self.encoder.model))
+            labels = torch.stack([batch.true] if batch.given is None else [batch.true, batch.given], 1)
+            labels = labels.to(like.device).where(logits.isfinite().all(1, keepdim=True).to(like.device), UNLABELLED)
+            parts.append([labels, *(_unit(view, like) for view in views)])
+        # Ranks may differ in their BatchNorm statistics, so all use the first one's features.
+        columns = [from_first_rank(torch.cat(column)) for column in zip(*parts)]
+        labels, *views = (column[columns[0][:, 0] >= 0] for column in columns)
+        if len(labels):
+            given = None if labels.shape[1] == 1 else labels[:, 1].where(labels[:, 1] >= 0, classes)
+            self.trusted_head.refit(views, self.noisy_head.scores(self.noisy_head.compress(views)), labels[:, 0], given)
+        return bool(len(labels))
+
+
+def _unit(view: Tensor, like: Tensor) -> Tensor:
+    """Feature norms grow in training, so only direction is kept, except in a view too narrow to spare its length."""
+    view = view.to(like)
+    if view.shape[1] < 16:
+        return view.nan_to_num(0, 0, 0)
+    return (view / torch.linalg.vector_norm(view, dim=1, keepdim=True)).nan_to_num_(0, 0, 0)

@@ -1,0 +1,154 @@
+"""Read batches of verified rows from whatever holds them, without touching the user's random streams."""
+
+import random
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
+
+from .._criterion import check_range
+from .._models import map_tensors, private_rng
+from ..data import LABEL_KEYS, IndexedDataset, model_inputs
+
+_MAX_STREAMED_ROWS = 100_000
+
+
+@dataclass
+class TrustedBatch:
+    inputs: Any
+    true: Tensor
+    given: Tensor | None
+
+
+class TrustedSet:
+    """Rows of ``(x, y)``, ``(x, y, given)`` or mappings, in a fixed shuffled order that repeats.
+
+    A loader lends its dataset, its choice of rows and its ``collate_fn``. It is never iterated, so a batch depends
+    on its position alone and a resumed run sees the same rows. A stream is read once into memory.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._collate: Any = _collate
+        rows = None
+        if isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset):
+            if source.batch_sampler is None:
+                raise TypeError("The trusted loader has batch_size=None. Pass a dataset of single rows instead.")
+            rows = _sampled_rows(source)
+            self._collate = _collate if source.collate_fn is default_collate else source.collate_fn
+            source = source.dataset
+        elif isinstance(source, DataLoader | IterableDataset):
+            if isinstance(source, DataLoader):
+                self._collate, source = source.collate_fn, source.dataset
+            with _private_streams(0):
+                source = list(islice(source, _MAX_STREAMED_ROWS + 1))
+            if len(source) > _MAX_STREAMED_ROWS:
+                raise ValueError(f"The trusted stream has over {_MAX_STREAMED_ROWS:,} rows. Pass a map-style Dataset.")
+        if isinstance(source, tuple | Tensor | np.ndarray | Mapping | str) or not (
+            isinstance(source, Sized) and hasattr(source, "__getitem__")
+        ):
+            raise TypeError(
+                f"trusted must be a Dataset or DataLoader that can be read many times, not a {type(source).__name__}. "
+                "Wrap tensors in TensorDataset(x, y), pass a loader rather than its iterator, or pass None."
+            )
+        if isinstance(source.dataset if isinstance(source, Subset) else source, IndexedDataset):
+            raise TypeError("trusted is an IndexedDataset, whose index would be read as a label. Pass it unwrapped.")
+        positions = torch.arange(len(source)) if rows is None else torch.tensor(rows, dtype=torch.long)
+        if not len(positions):
+            raise ValueError("The trusted set is empty. Pass verified rows, or trusted=None if there are none.")
+        self._source: Any = source
+        self._order = positions[torch.randperm(len(positions), generator=torch.Generator().manual_seed(0))]
+        self.take(0, 2)
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def take(self, start: int, count: int) -> TrustedBatch:
+        """``count`` rows from position ``start``, or all of them if there are fewer."""
+        rows = self._order[torch.arange(start, start + min(count, len(self))) % len(self)]
+        if type(self._source) is TensorDataset and self._collate is _collate:
+            return _split([tensor.index_select(0, rows.to(tensor.device)) for tensor in self._source.tensors])
+        with _private_streams(start):
+            return _split(self._collate([self._source[row] for row in rows.tolist()]))
+
+    def batches(self, start: int, count: int, size: int, classes: int) -> Iterator[TrustedBatch]:
+        """The same rows as `take`, in batches whose labels are checked."""
+        end = start + min(count, len(self))
+        for position in range(start, end, size):
+            batch = self.take(position, min(size, end - position))
+            if batch.true.min() < 0:
+                raise ValueError("A trusted row has a negative label. Keep only rows whose class was verified.")
+            check_range(batch.true, classes, "The trusted set")
+            if batch.given is not None:
+                check_range(batch.given, classes, "The trusted set's third column, the label first given,")
+            yield batch
+
+
+def _sampled_rows(loader: DataLoader[Any]) -> list[int] | None:
+    """The rows that a sampler picks from; None for all."""
+    batches: Any = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # accelerate's shards
+    sampler = getattr(batches, "sampler", None)
+    if isinstance(sampler, SequentialSampler | RandomSampler | DistributedSampler):
+        return None
+    with _private_streams(0):
+        rows = getattr(sampler, "indices", sampler)
+        return sorted({int(row) for row in ([row for batch in batches for row in batch] if rows is None else rows)})
+
+
+def _collate(rows: list[Any]) -> Any:
+    """torch's collation, except that a list of numbers in a mapping is one tensor and text columns are dropped."""
+    if isinstance(rows[0], Mapping):
+        keys = [key for key, value in rows[0].items() if key in LABEL_KEYS or not isinstance(value, str)]
+        rows = [{key: torch.tensor(row[key]) if type(row[key]) is list else row[key] for key in keys} for row in rows]
+    try:
+        return default_collate(rows)
+    except RuntimeError as error:
+        raise ValueError("The trusted rows differ in shape. Pass a DataLoader whose collate_fn pads them.") from error
+
+
+def _split(batch: Any) -> TrustedBatch:
+    if isinstance(batch, Mapping) and any(key in batch for key in LABEL_KEYS):
+        inputs, true, given = model_inputs(batch), batch.get("labels", batch.get("label")), batch.get("given")
+    elif isinstance(batch, tuple | list) and len(batch) in (2, 3):
+        inputs, true, given = (*batch, None)[:3]
+    else:
+        raise ValueError("A trusted row must be (x, y), (x, y, given), or a mapping with a 'labels' entry.")
+    for labels in (true,) if given is None else (true, given):
+        if not isinstance(labels, Tensor) or labels.dim() != 1 or labels.is_floating_point():
+            raise TypeError(
+                "Each trusted label must be one whole class number. Encode names as numbers, and put several "
+                "inputs in a tuple: ((a, b), y)."
+            )
+    return TrustedBatch(map_tensors(Tensor.detach, inputs), true.long(), None if given is None else given.long())
+
+
+@contextmanager
+def _private_streams(seed: int) -> Iterator[None]:
+    """Augmentations draw from torch, numpy or the random module."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        with private_rng(seed):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+TrustedSource = Dataset[Any] | DataLoader[Any] | list[Any]

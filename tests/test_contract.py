@@ -1,0 +1,278 @@
+"""What every criterion promises."""
+
+import copy
+import gc
+import io
+import pickle
+import random
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import ALL, DEFAULTS, META, assert_same, build, mlp, noisy_blobs, plain, setup, snapshot, train
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+
+import labelnoise_toolkit as lt
+
+ROWS = torch.arange(32)
+
+
+def stochastic():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(20, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.3), nn.Linear(32, 3))
+
+
+class Augmented(Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, i):
+        x, *labels = self.rows[i]
+        return x + 0.01 * (torch.rand(1) + random.random() + np.random.rand()), *labels
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_a_call_changes_nothing_of_the_users(kind):
+    model, (x, y, trusted) = stochastic(), noisy_blobs()
+    criterion = build(kind, model, DataLoader(Augmented(trusted), 8, shuffle=True), y)
+    model[0].eval()
+
+    def observe():
+        tensors = {**model.state_dict(), **{f"{n}.grad": p.grad for n, p in model.named_parameters()}}
+        others = [m.training for m in model.modules()], random.getstate(), np.random.get_state()[2]
+        return copy.deepcopy({**tensors, "rng": torch.get_rng_state()}), others
+
+    for _ in range(6):
+        logits = model(x[ROWS])
+        before = observe()
+        loss = criterion(logits, y[ROWS], inputs=x[ROWS], index=ROWS, anything="else")
+        assert_same(before[0], observe()[0])
+        assert before[1] == observe()[1] and not list(criterion.parameters())
+        loss.backward()
+
+
+@pytest.mark.parametrize("kind", META)
+def test_warm_up_is_plain_training_and_learns_nothing(kind):
+    model, criterion, x, y = setup(kind, stochastic(), warmup_steps=12)
+    before = snapshot(criterion)
+    train(model, criterion, x, y, 12)
+    twin = stochastic()
+    train(twin, plain, x, y, 12)
+    assert_same(model.state_dict(), twin.state_dict())
+    assert_same({**before, "step": torch.tensor(12), "classes": torch.tensor(3)}, criterion.state_dict())
+
+
+@pytest.mark.parametrize("kind", META)
+@pytest.mark.parametrize("mode", ["criterion.eval", "model.eval", "no_grad", "inference"])
+def test_evaluation_is_cross_entropy_and_learns_nothing(kind, mode):
+    model, criterion, x, y = setup(kind)
+    train(model, criterion, x, y, 6)
+    before = snapshot(criterion)
+    criterion.train(mode != "criterion.eval"), model.train(mode != "model.eval")
+    with {"no_grad": torch.no_grad, "inference": torch.inference_mode}.get(mode, torch.enable_grad)():
+        torch.testing.assert_close(criterion(model(x), y), plain(model(x), y))
+    assert_same(before, criterion.state_dict())
+
+
+def test_training_a_model_in_eval_mode_is_pointed_out():
+    model, criterion, x, y = setup("net")
+    with pytest.warns(UserWarning, match=r"model\.train"):
+        criterion(model.eval()(x), y).backward()
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_reductions_agree(kind):
+    results = {}
+    for reduction in ("none", "sum", "mean"):
+        model, criterion, x, y = setup(kind, reduction=reduction)
+        for _ in range(4):
+            results[reduction] = criterion(model(x[ROWS]), y[ROWS], inputs=x[ROWS], index=ROWS)
+    assert results["none"].shape == (32,)
+    torch.testing.assert_close(results["none"].sum(), results["sum"])
+    torch.testing.assert_close(results["none"].mean(), results["mean"])
+    assert all(np.isfinite(value) for value in criterion.metrics().values())
+
+
+@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("stop", [0, 1, 2, 3, 11, 19])
+def test_a_resumed_run_equals_an_unbroken_one(kind, stop):
+    def start():
+        x, y, trusted = noisy_blobs()
+        model = stochastic()
+        return model, build(kind, model, Augmented(trusted), y), x, y
+
+    whole = start()
+    train(*whole, 24, batch=128)
+    model, criterion, x, y = start()
+    train(model, criterion, x, y, stop, batch=128)
+    file = io.BytesIO()
+    torch.save([model.state_dict(), criterion.state_dict(), torch.get_rng_state()], file)
+    file.seek(0)
+    model, criterion, x, y = start()
+    for load, state in zip((model.load_state_dict, criterion.load_state_dict, torch.set_rng_state), torch.load(file)):
+        load(state)
+    train(model, criterion, x, y, 24, batch=128, start=stop)
+    assert_same(whole[0].state_dict(), model.state_dict())
+    assert_same(whole[1].state_dict(), criterion.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["revision", "elr", *META])
+def test_format_version_1_loads_whole_and_trains_on(kind):
+    """The fixture holds each criterion and its model after ``train(*setup(kind), 20, batch=128)``."""
+    saved = torch.load(Path(__file__).with_name("state_v1.pt"), weights_only=True)[kind]
+    model, criterion, x, y = setup(kind)
+    model.load_state_dict(saved["model"])
+    criterion.load_state_dict(saved["criterion"])
+    assert_same(saved["criterion"], criterion.state_dict())
+    assert train(model, criterion, x, y, 24, batch=128, start=20).isfinite().all() and criterion.step == 24
+
+
+def test_state_that_does_not_fit_is_refused_and_changes_nothing():
+    model, criterion, x, y = setup("bank")
+    train(model, criterion, x, y, 5)
+    state, trusted = snapshot(criterion), noisy_blobs()[2]
+    for other, saved, message in [
+        (build("bank", model, trusted, y[:100]), state, "other labels"),
+        (build("bank", model, trusted, y.flip(0)), state, "other labels"),
+        (build("bank", model, None, y), state, "trusted rows"),
+        (build("published bank", model, trusted, y), state, "not from"),
+        (build("net", model, trusted, y), state, "not from"),
+        (criterion, {**state, "format_version": torch.tensor(2)}, "version 2"),
+        (criterion, {key: value for key, value in state.items() if key != "bank"}, "missing"),
+        (criterion, model.state_dict(), "not a criterion"),
+        (lt.TRevision(np.eye(4)), lt.TRevision(np.eye(3)).state_dict(), "3 classes"),
+    ]:
+        before = snapshot(other)
+        with pytest.raises(ValueError, match=message):
+            other.load_state_dict(saved)
+        assert_same(before, other.state_dict())
+
+
+@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("at", [0, 2, 7])
+def test_a_non_finite_step_does_not_poison_the_state(kind, at):
+    model, criterion, x, y = setup(kind)
+    train(model, criterion, x, y, at)
+    broken = x[ROWS].clone()
+    broken[3] = torch.nan
+    criterion(model(broken), y[ROWS], inputs=broken, index=ROWS)
+    criterion(model(x[ROWS]) * torch.inf, y[ROWS], inputs=x[ROWS], index=ROWS)
+    assert train(model, criterion, x, y, 20, batch=128).isfinite().all()
+    assert all(value.isfinite().all() for value in criterion.state_dict().values())
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_bad_calls_are_refused_before_any_change_and_empty_ones_work(kind):
+    model, criterion, x, y = setup(kind)
+    train(model, criterion, x, y, 4)
+    before, good = snapshot(criterion), {"target": y[ROWS], "inputs": x[ROWS], "index": ROWS}
+    cases = [
+        ({"target": y[ROWS] + 1}, "out of range"),
+        ({"target": y[ROWS] - 1}, "out of range"),
+        ({"target": y[ROWS].float()}, r"long\(\)"),
+        ({"target": y[:5]}, "shape"),
+        ({"target": torch.full((32, 3), 1 / 3)}, "mixup"),
+    ]
+    cases += [({"index": None}, "IndexedDataset"), ({"index": ROWS + 250}, "256 rows")] * (kind[-3:] in ("ank", "elr"))
+    cases += [({"index": ROWS + 1}, "disagrees")] * ("bank" in kind) + [({"inputs": None}, "inputs=x")] * (kind in META)
+    for change, message in cases:
+        with pytest.raises((ValueError, TypeError), match=message):
+            criterion(model(x[ROWS]), **{**good, **change})
+    empty = criterion(model(x[:0]), y[:0], inputs=x[:0], index=ROWS[:0])
+    empty.backward()
+    assert empty == 0
+    assert_same(before, criterion.state_dict())
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_every_form_of_trusted_set_gives_the_same_run(kind):
+    x, y, trusted = noisy_blobs()
+    padded = TensorDataset(*(torch.cat([column, column * 0]) for column in trusted.tensors))
+    runs = []
+    for form in (
+        trusted,
+        list(trusted),
+        [(row.double().numpy(), int(true), int(given)) for row, true, given in trusted],
+        [{"input": row.tolist(), "label": int(true), "given": int(given), "text": "a"} for row, true, given in trusted],
+        DataLoader(trusted, 500, shuffle=True, drop_last=True, num_workers=1),
+        DataLoader(padded, 8, sampler=SubsetRandomSampler(range(48))),
+        Subset(padded, range(48)),
+        DataLoader(Stream(trusted), 8),
+    ):
+        model = mlp()
+        runs.append(train(model, build(kind, model, form, y), x, y, 8))
+        torch.testing.assert_close(runs[0], runs[-1])
+
+
+def test_bad_set_ups_are_refused_by_the_first_call():
+    x, y, trusted = noisy_blobs()
+    rows, true, _ = trusted.tensors
+    for form, labels, message in [
+        (TensorDataset(rows[:0], true[:0]), y, "empty"),
+        (iter(DataLoader(trusted)), y, "iterator"),
+        ((rows, true), y, "TensorDataset"),
+        (lt.IndexedDataset(TensorDataset(rows, true)), y, "unwrapped"),
+        (TensorDataset(rows, true + 1), y, "out of range"),
+        (TensorDataset(rows[:, :5], true), y, "cannot run"),
+        ([(rows[0], "cat")], y, "class number"),
+        (trusted, ["cat"] * 256, "class numbers"),
+        (trusted, torch.arange(10**6), "MetaLabelNet"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            model = mlp()
+            train(model, build("bank", model, form, labels, warmup_steps=100), x, y, 1)
+    with pytest.raises(TypeError, match="whole number"):
+        lt.MetaLabelNet(mlp(), trusted, warmup_steps=0.25)
+
+
+@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])
+def test_a_copied_pair_trains_as_the_original_does(kind, clone):
+    model, criterion, x, y = setup(kind, stochastic())
+    train(model, criterion, x, y, 4)
+    runs = []
+    for pair in (clone((model, criterion)), (model, criterion)):
+        torch.manual_seed(1)
+        runs.append(train(*pair, x, y, 9, start=4))
+    torch.testing.assert_close(*runs)
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_hooks_come_off_and_training_goes_on(kind):
+    model, criterion, x, y = setup(kind)
+    expected = train(model, criterion, x, y, 8)
+    gone = weakref.ref(criterion)
+    del criterion
+    gc.collect()
+    assert gone() is None and not any(module._forward_hooks for module in model.modules())
+    model, criterion, x, y = setup(kind)
+    criterion.remove_hooks()
+    torch.testing.assert_close(train(model, criterion, x, y, 8), expected)
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_a_hooked_model_loads_without_the_toolkit(tmp_path):
+    model, criterion, x, y = setup("bank")
+    train(model, criterion, x, y, 4)
+    torch.save((model, x, model(x)), tmp_path / "model.pt")
+    code = (
+        "import sys, torch; sys.modules['labelnoise_toolkit'] = None;"
+        "m, x, z = torch.load('model.pt', weights_only=False); assert torch.allclose(m(x), z, atol=1e-5)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)

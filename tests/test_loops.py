@@ -1,0 +1,276 @@
+"""The models and loop habits that people really have."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import ALL, DEFAULTS, META, PUBLISHED, assert_same, blobs, build, mlp, noisy_blobs, rows_at, setup, train
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+import labelnoise_toolkit as lt
+
+
+class Wrapped(nn.Module):
+    """The test MLP, reached in other ways. Each must give the plain MLP's run."""
+
+    def __init__(self, how):
+        super().__init__()
+        layers = mlp()
+        self.head, self.body, self.how = layers[-1], layers[:-1], how  # the head is not registered last
+        self.unused = nn.Linear(32, 3)
+
+    def forward(self, left, right=None):
+        x = left if right is None else torch.cat([left, right], 1)
+        if "checkpoint" in self.how:
+            x = x.clone().requires_grad_()
+            return checkpoint(lambda x: self.head(self.body(x)), x, use_reentrant="reentrant" in self.how)
+        features = self.body(x)
+        logits = self.head(features)
+        if self.how == "auxiliary":
+            self.unused(features.flip(1))
+        return {"object": SimpleNamespace(logits=logits), "dict": {"logits": logits}}.get(self.how, logits)
+
+
+def reference(kind, steps=8):
+    return train(*setup(kind), steps)
+
+
+@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("how", ["object", "dict", "auxiliary", "checkpoint", "reentrant checkpoint", "rebound"])
+def test_other_routes_to_the_same_logits_give_the_same_run(kind, how):
+    model = Wrapped(how)
+    if how == "rebound":  # as accelerate does
+        original = model.body.forward
+        model.body.forward = lambda x: original(x)
+    if kind in PUBLISHED and "reentrant" in how:
+        with pytest.raises(ValueError, match="use_reentrant=False"):
+            train(*setup(kind, model), 8)
+    else:
+        torch.testing.assert_close(train(*setup(kind, model), 8), reference(kind))
+
+
+@pytest.mark.parametrize("kind", META)
+@pytest.mark.parametrize("keywords", [False, True])
+def test_tuple_and_mapping_inputs(kind, keywords):
+    model, (x, y, trusted) = Wrapped("plain"), noisy_blobs()
+    if keywords:
+        rows = [{"left": row[:5], "right": row[5:], "labels": true, "given": given} for row, true, given in trusted]
+    else:
+        rows = [((row[:5], row[5:]), true, given) for row, true, given in trusted]
+    inner = build(kind, model, rows, y)
+
+    def criterion(logits, target, inputs, index):
+        parts = inputs[:, :5], inputs[:, 5:]
+        return inner(logits, target, inputs=dict(zip(("left", "right"), parts)) if keywords else parts, index=index)
+
+    torch.testing.assert_close(train(model, criterion, x, y, 8), reference(kind))
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_another_forward_pass_before_the_call_is_noticed(kind):
+    model, inner, x, y = setup(kind)
+
+    def criterion(logits, target, **keywords):
+        model(x[-32:])
+        return inner(logits, target, **keywords)
+
+    torch.testing.assert_close(train(model, criterion, x, y, 8), reference(kind))
+
+
+@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("style", ["wrapper", "in place", "whole step"])
+def test_compile(kind, style):
+    torch.compiler.reset()
+    model, (x, y, trusted) = mlp(), noisy_blobs()
+    if style == "in place":
+        model.compile(backend="aot_eager")
+    elif style == "wrapper":
+        model = torch.compile(model, backend="aot_eager")
+    criterion = inner = build(kind, model, trusted, y)
+    if style == "whole step":
+        step = torch.compile(lambda x, y, i: inner(model(x), y, inputs=x, index=i), backend="aot_eager")
+
+        def criterion(logits, target, inputs, index):
+            return step(inputs, target, index)
+
+    torch.testing.assert_close(train(model, criterion, x, y, 8), reference(kind))
+
+
+@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif("not torch.cuda.is_available()"))]
+)
+def test_autocast_scaler_accumulation_clipping_and_schedule(kind, dtype, device):
+    def run(low_precision):
+        model, criterion, x, y = setup(kind)
+        model, x, y = model.to(device), x.to(device), y.to(device)
+        optimizer, scaler = (
+            torch.optim.SGD(model.parameters(), 0.05),
+            torch.amp.GradScaler(device, 256, enabled=low_precision),
+        )
+        schedule, losses = torch.optim.lr_scheduler.StepLR(optimizer, 2), []
+        for step in range(8):
+            index = rows_at(step, len(y), 32)
+            with torch.autocast(device, dtype, enabled=low_precision):
+                losses.append(criterion(model(x[index]), y[index], inputs=x[index], index=index))
+            scaler.scale(losses[-1] / 2).backward()
+            if step % 2:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+                scaler.step(optimizer), scaler.update(), schedule.step(), optimizer.zero_grad()
+        assert all(value.element_size() >= 4 for value in criterion.state_dict().values())
+        return torch.stack(losses)
+
+    torch.testing.assert_close(run(True), run(False), rtol=0.15, atol=0.05)
+
+
+@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_casting_the_model_and_criterion_keeps_state_precise(kind, dtype):
+    model, criterion, x, y = setup(kind)
+    train(model, criterion, x, y, 4)
+    before = copy.deepcopy(criterion.state_dict())
+    nn.ModuleList([model, criterion]).to("cpu", dtype)
+    assert_same(before, criterion.state_dict())
+    assert train(model, criterion, x.to(dtype), y, 20, start=4).isfinite().all()
+
+
+class Sequence(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.embed, self.head = nn.Linear(4, 8), nn.Linear(8, 3)
+        attention = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+        self.mix = attention if kind == "attention" else getattr(nn, kind)(8, 8, batch_first=True)
+
+    def forward(self, x):
+        mixed = self.mix(self.embed(x.view(-1, 5, 4)))
+        return self.head((mixed[0] if isinstance(mixed, tuple) else mixed).mean(1))
+
+
+class Cosine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.prototypes = nn.Parameter(torch.randn(3, 32))
+
+    def forward(self, features):
+        return 5 * F.normalize(features) @ F.normalize(self.prototypes).T
+
+
+def tied():
+    model = mlp(hidden=20)
+    model[2].weight = model[0].weight
+    return model
+
+
+def frozen():
+    model = mlp()
+    model[0].requires_grad_(False)
+    return model
+
+
+def lora():
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(mlp(), peft.LoraConfig(r=2, target_modules=["0", "2"], modules_to_save=["4"]))
+
+
+def convolutional():
+    layers = nn.Conv1d(4, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.Conv1d(8, 3, 1), nn.AdaptiveAvgPool1d(1)
+    return nn.Sequential(nn.Unflatten(1, (4, 5)), *layers, nn.Flatten())
+
+
+MODELS = {
+    "lstm": lambda: Sequence("LSTM"),
+    "gru": lambda: Sequence("GRU"),
+    "attention": lambda: Sequence("attention"),
+    "cosine head": lambda: mlp()[:-1].append(Cosine()),
+    "no linear layer": convolutional,
+    "linear only": lambda: nn.Linear(20, 3),
+    "data parallel": lambda: nn.DataParallel(mlp()).cpu(),
+    "tied": tied,
+    "frozen": frozen,
+    "lora": lora,
+}
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+@pytest.mark.parametrize("name", MODELS)
+def test_the_defaults_correct_labels_on_any_model(kind, name):
+    torch.manual_seed(0)
+    model, criterion, x, y = setup(kind, MODELS[name](), warmup_steps=24)
+    train(model, criterion, x, y, 80, optimizer=torch.optim.Adam(model.parameters(), 0.01))
+    labels = criterion.soft_labels if kind == "bank" else criterion.soft_labels(x, y)
+    assert (labels.argmax(1) == blobs(304)[1][:256]).float().mean() > 0.85  # 70% of the given labels are right
+
+
+@pytest.mark.parametrize("name", sorted(set(MODELS) - {"data parallel"}))
+def test_the_published_gradient_is_exact_on_any_model(name):
+    torch.manual_seed(0)
+    model, (x, y, trusted) = MODELS[name]().double(), noisy_blobs(16, 16)
+    x, start = x.double(), 10.0 * F.one_hot(y, 3).double()
+    direction = torch.randn_like(start)
+    direction -= direction.mean(1, keepdim=True)
+
+    def trusted_loss(labels):
+        twin = copy.deepcopy(model)
+        log_probs = twin(x).log_softmax(1)
+        (log_probs.exp() * (log_probs - labels.log_softmax(1))).mean().backward()
+        torch.optim.SGD(twin.parameters(), 0.5).step()
+        return F.cross_entropy(twin(trusted.tensors[0].double()), trusted.tensors[1]).item()
+
+    slope = (trusted_loss(start + 1e-5 * direction) - trusted_loss(start - 1e-5 * direction)) / 2e-5
+    criterion = build("published bank", model, trusted, y, 0, beta=1)
+    criterion(model(x), y, inputs=x, index=torch.arange(16))
+    assert ((start - criterion.soft_labels.log()) * direction).sum().item() == pytest.approx(slope, rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", PUBLISHED)
+@pytest.mark.parametrize("name", MODELS)
+def test_the_published_methods_run_on_float32_kernels(kind, name):
+    model, criterion, x, y = setup(kind, MODELS[name]())
+    train(model, criterion, x, y, 3)
+    before = criterion.state_dict()["bank" if "bank" in kind else "net.weight"].clone()
+    assert train(model, criterion, x, y, 5).isfinite().all()
+    assert not torch.equal(before, criterion.state_dict()["bank" if "bank" in kind else "net.weight"])
+
+
+def test_a_named_head_is_used_and_a_wrong_name_refused():
+    model, criterion, x, y = setup("published net", convolutional(), head="4")
+    train(model, criterion, x, y, 3)
+    assert criterion.state_dict()["net.weight"].shape == (8 + 1, 3)
+    with pytest.raises(ValueError, match="no layer 'fc'"):
+        setup("net", head="fc")
+
+
+@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("optimizer", [torch.optim.RMSprop, torch.optim.Adafactor])
+def test_workers_repeated_rows_and_other_optimizers(kind, optimizer):
+    model, criterion, x, y = setup(kind)
+    optimizer, rows = optimizer(model.parameters(), 1e-3), [0, 1, 1, 2, 0, 1, 9, 7] * 5
+    for inputs, target, index in DataLoader(lt.IndexedDataset(TensorDataset(x, y)), 8, sampler=rows, num_workers=1):
+        optimizer.zero_grad()
+        criterion(model(inputs), target, inputs=inputs, index=index).backward()
+        optimizer.step()
+    assert criterion.step == 5 and all(p.isfinite().all() for p in model.parameters())
+    if "bank" in kind:
+        torch.testing.assert_close(criterion.soft_labels.sum(1), torch.ones(256))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("kind", ["forward", "reweight", "revision", *DEFAULTS])
+def test_a_cuda_step_between_refits_does_not_wait_for_the_device(kind):
+    model, criterion, x, y = setup(kind)
+    model, x, y = model.cuda(), x.cuda(), y.cuda()
+    train(model, criterion, x, y, 24)
+    index = torch.arange(32, device="cuda")
+    inputs, target = x[index], y[index]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        criterion(model(inputs), target, inputs=inputs, index=index).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(v.is_cuda for k, v in criterion.state_dict().items() if v.dim() > 1)
