@@ -12,14 +12,14 @@ from .features import FeatureReader
 
 
 class SlowEncoder:
-    """Runs the model on a copy of its weights, taken when warm-up ends, that moves by ``rate`` at each refresh.
+    """Runs the model on a copy of its weights, taken when warm-up ends, that trails them from each refresh on.
 
     Labels computed from the live features feed back on those features and oscillate, unless a table averages them.
     Frozen weights are not copied. Sharded ones cannot be swapped, so under FSDP the live weights serve.
     """
 
-    def __init__(self, state: dict[str, Tensor], reader: FeatureReader, rate: float) -> None:
-        self.state, self.reader, self.rate, self.model = state, reader, rate, reader.model
+    def __init__(self, state: dict[str, Tensor], reader: FeatureReader) -> None:
+        self.state, self.reader, self.model = state, reader, reader.model
 
     def _tensors(self) -> dict[str, Tensor]:
         return {f"encoder.{k}": v for k, v in (*self.model.named_parameters(), *self.model.named_buffers())}
@@ -44,11 +44,11 @@ class SlowEncoder:
         with borrowed(self.model, stand_ins):
             return self.reader.compute(inputs)
 
-    def refresh(self) -> None:
+    def refresh(self, share: float) -> None:
         for key, value in self._tensors().items():
             if key in self.state and value.is_floating_point():
                 old = self.state[key]
-                new = from_first_rank(old.lerp(value.detach().to(old), self.rate))
+                new = from_first_rank(old.lerp(value.detach().to(old), share))
                 self.state[key] = new.where(new.isfinite(), old)
 
 

@@ -132,7 +132,7 @@ class FeatureReader:
             for tap, seen in kept:
                 tap.seen = seen
 
-    def refresh(self) -> None:
+    def refresh(self, share: float) -> None:
         """Live features are always fresh."""
 
     def compute(self, inputs: Any) -> tuple[list[Tensor], Tensor]:

@@ -45,7 +45,7 @@ class MetaLabelNet(MetaCriterion):
         reduction: Reduction = "mean",
     ) -> None:
         super().__init__(model, trusted, warmup_steps, head, reduction, listen=False)
-        self._encoder = SlowEncoder(self._state, self._reader, rate=0.25)
+        self._encoder = SlowEncoder(self._state, self._reader)
         self._method = Relabeller(self._state, self._encoder, self._trusted, None)
 
     @classmethod

@@ -95,7 +95,7 @@ class NoisyHead:
         state["noisy.transition"] = transition = _smooth(self._fade("pairs", pairs, keep))
         # One row for each given label, and a last one of zeros for unlabelled rows.
         state["noisy.likelihood"] = F.pad(transition.T.log(), (0, 0, 0, 1)) * (0.4 + 0.6 * classwise)
-        state["noisy.rate"] = 1 - overall
+        state["noisy.rate"], state["noisy.classwise"] = 1 - overall, classwise
         # The surest rows are nearly always classified rightly, so this estimates the accuracy on true labels.
         state["noisy.accuracy"] = (overall / surest.clamp(min=1e-6)).clamp(max=1)
 

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .._arrays import UNLABELLED
 from .._criterion import Batch
@@ -19,10 +20,11 @@ _TRUSTED_ROWS = 1024  # used in one refit; larger sets take turns
 _ROWS_PER_TRUSTED_ROW = 16  # training rows between refits, which bounds their share of the time
 _RECENT_ROWS = 4096
 _SHARPEN = 1.2
-# The three dials, as (with no help from trusted rows, with full trust in them).
-_OWN_SHARE = (0.7, 0.3)  # of the model's own prediction in a soft label
-_GIVEN_SHARE = (0.3, 0.0)  # of the given label in the target
-_PULL = (2.0, 1.0)  # the weight of the term that draws the prediction to the soft label
+_CATCH_UP = 3
+_YIELD = 1.5
+_OWN_SHARE, _TRUSTING_OWN_SHARE = 0.7, 0.3  # of the model's own prediction in a soft label
+_GIVEN_SHARE = 0.4  # of the given label in the target
+_PULL, _TRUSTING_PULL = 2.5, 1.0  # the weight of the term that draws the prediction to the soft label
 
 
 class Encoder(Protocol):
@@ -34,8 +36,8 @@ class Encoder(Protocol):
 
     def compute(self, inputs: Any) -> tuple[list[Tensor], Tensor]: ...
 
-    def refresh(self) -> None:
-        """The heads are about to be refitted."""
+    def refresh(self, share: float) -> None:
+        """The heads are about to be refitted: catch up this share of the way to the live model."""
 
 
 class Relabeller:
@@ -72,18 +74,21 @@ class Relabeller:
             x = self.noisy_head.compress(views)
             refit = self._remember(x, given.where(own[:, 0] >= 0, UNLABELLED), views[-1].shape[1], classes, step)
             if refit:
-                self._refit(len(x), classes)
+                self._refit(len(x), classes, step)
             if "dials" not in state:
                 return None
             given = given.where(given >= 0, classes)
-            own_share, given_share, pull, trust = state["dials"].index_select(0, given).unsqueeze(2).unbind(1)
+            column = given.clamp(max=classes - 1)[:, None]
+            own_share, given_share, pull, trust, belief = state["dials"].index_select(0, given).unsqueeze(2).unbind(1)
             likelihood = state["noisy.likelihood"].index_select(0, given)
-            labels = self._posterior(x, views, given, likelihood, trust).lerp_(own, own_share)
+            labels, overruled = self._posterior(x, views, given, likelihood, trust)
+            labels.lerp_(self._balance(own, labels), own_share).mul_(1 - belief).scatter_add_(1, column, belief)
             if self.table is not None:
                 labels = self.table.average(index, labels)
-            # Trusted rows have already weighed the given label, so it counts again only as far as they are not used.
-            target = labels.log().addcmul_(likelihood, 1 - trust).softmax(1).mul_(1 - given_share)
-            target.scatter_add_(1, given.clamp(max=classes - 1)[:, None], given_share)
+            heeded = 1 - overruled
+            given_share = given_share * heeded
+            target = labels.log().addcmul_(likelihood, heeded).softmax(1).mul_(1 - given_share)
+            target.scatter_add_(1, column, given_share)
         agreement = torch.linalg.vecdot(probs, labels[mine].to(probs))
         return pull[mine, 0] * torch.log1p(-0.999 * agreement) - torch.linalg.vecdot(log_probs, target[mine].to(probs))
 
@@ -97,15 +102,34 @@ class Relabeller:
         if len(given) != rows:
             raise ValueError(f"given has {len(given)} labels for {rows} rows. Pass one for each, or -100 for none.")
         given = given.where(given >= 0, classes).to(views[0].device)
-        x, trust = self.noisy_head.compress(views), state["dials"][given, 3:]
-        return self._posterior(x, views, given, state["noisy.likelihood"][given], trust)
+        x, trust = self.noisy_head.compress(views), state["dials"][given, 3:4]
+        return self._posterior(x, views, given, state["noisy.likelihood"][given], trust)[0]
 
-    def _posterior(self, x: Tensor, views: list[Tensor], given: Tensor, likelihood: Tensor, trust: Tensor) -> Tensor:
+    def _posterior(
+        self, x: Tensor, views: list[Tensor], given: Tensor, likelihood: Tensor, trust: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The heads' class probabilities, and how far they take the given label's place in the target."""
         scores = self.noisy_head.scores(x)
         posterior = likelihood.add(scores, alpha=_SHARPEN).softmax(1)
-        if "trusted.pool" in self.state:
-            posterior.lerp_(self.trusted_head.logits(views, scores, given).softmax(1), trust)
-        return posterior
+        if "trusted.pool" not in self.state:
+            return posterior, trust
+        pooled = self.trusted_head.logits(views, scores, given).softmax(1)
+        posterior.lerp_(pooled, trust)
+        if "trusted.members" in self.state:  # the pool has weighed the given label already
+            return posterior, trust
+        # Rows of (x, y) cannot show what a given label is worth. It yields only where they reveal a bias towards it.
+        column = given.clamp(max=scores.shape[1] - 1)[:, None]
+        before, after = scores.softmax(1).gather(1, column), pooled.gather(1, column)
+        return posterior, trust * (1 - (after + 0.05) / (before + 0.05)).mul_(_YIELD).clamp_(0, 1)
+
+    def _balance(self, own: Tensor, posterior: Tensor) -> Tensor:
+        """Boost the classes that the model predicts far less often than the heads do, lest they die out."""
+        totals = torch.stack([posterior, own]).nansum(1)
+        if "class_totals" not in self.state:
+            self.state["class_totals"] = torch.full_like(totals, 8)
+        wanted, found = self.state["class_totals"].mul_(math.exp(-len(own) / 1024)).add_(totals) + 1
+        own = own * (wanted / found).clamp_(min=1.4)
+        return own.div_(own.sum(1, keepdim=True))
 
     def _remember(self, x: Tensor, given: Tensor, late_width: int, classes: int, step: int) -> bool:
         """Feed the noisy head, and say whether the rest is due for a refit."""
@@ -133,24 +157,32 @@ class Relabeller:
         state["rows_count"] = torch.tensor([filled, seen, due, refits])
         return refit
 
-    def _refit(self, batch_size: int, classes: int) -> None:
+    def _refit(self, batch_size: int, classes: int, step: int) -> None:
         state = self.state
-        self.encoder.refresh()
-        noisy, able = ramp(state["noisy.rate"], 0, 0.05), ramp(state["noisy.accuracy"], 0.65, 0.8)
+        # The encoder trails by about a quarter of the training so far.
+        self.encoder.refresh(1 - ((int(state.get("refit_step_count", step)) + 1) / (step + 1)) ** _CATCH_UP)
+        state["refit_step_count"] = torch.tensor(step)
+        # Where the surest rows are clean, the others may be hard rather than wrong, so more is asked of the head.
+        noisy = ramp(state["noisy.rate"], 0, 0.05)
+        able = ramp(state["noisy.accuracy"] + 0.04 * state["noisy.classwise"], 0.74, 0.82)
         trust = noisy.new_zeros(classes + 1, 1)
         if self.trusted is not None and self._refit_trusted(self.trusted, max(batch_size, 32), classes):
             now = ramp(state["trusted.gain"], 0, 0.15)
             state["trust"] = now.maximum(state.get("trust", now).lerp(now, 0.3))  # quick to rise and slow to fall
         if "trust" in state:
             trust = state["trust"] * state["trusted.covered"]
-        own_share = _OWN_SHARE[0] if self.table is not None else _OWN_SHARE[1]  # nothing damps it without a table
-        alone = torch.stack(
-            [1 - (1 - own_share) * able, 1 - (1 - _GIVEN_SHARE[0]) * able * noisy, _PULL[0] * able * noisy]
-        )
-        helped = alone.new_tensor([_OWN_SHARE[1], _GIVEN_SHARE[1], _PULL[1]])
+        alone = _OWN_SHARE if self.table is not None else _TRUSTING_OWN_SHARE  # nothing damps it without a table
+        own_share = (1 - (1 - alone) * able).lerp(noisy.new_tensor(_TRUSTING_OWN_SHARE), trust)
+        given_share = (1 - (1 - _GIVEN_SHARE) * able * noisy).repeat(classes + 1, 1)
+        given_share[-1] = 0
+        pull = (_PULL * able * noisy).lerp(noisy.new_tensor(_TRUSTING_PULL), trust * ("trusted.members" in state))
+        # Near a boundary, a rare class looks like noise in its common neighbour. Unless the noise is seen to reach
+        # the surest rows, or trusted rows say otherwise, a rare label is believed.
+        shares = state["noisy.counts"] / state["noisy.counts"].sum()
+        rare = F.pad(ramp(1 - classes * shares, 0.3, 0.8) * (1 - state["noisy.classwise"]), (0, 1))[:, None]
+        belief = rare * (1 - trust * state.get("trusted.doubt", 1))
         # A row of dials for each given label, and a last one for unlabelled rows.
-        state["dials"] = torch.cat([alone.lerp(helped, trust), trust], 1)
-        state["dials"][-1, 1] = 0
+        state["dials"] = torch.cat([own_share, given_share, pull, trust, belief], 1)
 
     def _refit_trusted(self, trusted: TrustedSet, batch_size: int, classes: int) -> bool:
         like, parts = self.state["recent.x"], []

@@ -11,7 +11,7 @@ from .._arrays import UNLABELLED, as_labels, check_count
 from .._criterion import Batch, check_range, merge_repeats, read_index
 
 _GIB = 2**30
-_MEMORY = 0.7
+_MEMORY = 0.75
 
 
 class LabelTable:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .noisy_head import ramp
+
 _LINEAR_SHARE = 0.7
-_LOCAL_SHARE = 1.0
-_NUGGET = 0.5
+_NUGGET = 0.2
 _PRIOR_PRECISION = 3.0
 _TO_LOGITS = 5.0  # brings a regression on one-hot labels to the scale of logits, where one prior suits all sources
 
@@ -61,6 +62,8 @@ class TrustedHead:
             table[:-1] += weights[4] * (counts / counts.sum(0)).log()
             table.diagonal().add_(3 * weights[5])
             state["trusted.table"], state["trusted.members"] = table, members
+            wrong = (given != true).to(scores)
+            state["trusted.doubt"] = ramp((members @ wrong + wrong.mean()) / (members.sum(1) + 1), 0, 0.3)[:, None]
         right_before, right = ((z.argmax(1) == true).to(scores) for z in (base, torch.stack(evidence, 2) @ weights))
         # The share of the noisy head's errors that pooling removes, less what luck could explain.
         change = right - right_before
@@ -81,11 +84,13 @@ class TrustedHead:
         near = near.mul_(2).sub_(lengths).sub_(lengths[:, None]).mul_(sharpness).exp_()
         linear = range(max(len(views) - 1, 1))
         scaled = [centred[n] * (_LINEAR_SHARE / len(linear) / variances[n]) for n in linear]
-        local = None if same_label is None else same_label.mul_(near).mul_(_LOCAL_SHARE)
+        # Noise that depends on the class alone has no local pattern, and fitting one would only blur the rest.
+        local_share = 1 - 0.95 * state["noisy.classwise"]
+        local = None if same_label is None else same_label.mul_(near).mul_(local_share)
         kernel = near if local is None else near.add_(local)
         for n in linear:
             kernel.addmm_(scaled[n], centred[n].T)
-        kernel.diagonal().add_(_NUGGET)
+        kernel.diagonal().add_(_NUGGET + 0.3 * local_share)
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel))
         shares = onehot.mean(0)
         dual = _TO_LOGITS * inverse @ (onehot - shares)
@@ -103,7 +108,7 @@ class TrustedHead:
         if local is None:
             return whole, None
         local = local @ dual - torch.einsum("ij,ij->i", local, inverse)[:, None] * residual
-        return whole - local, local / _LOCAL_SHARE
+        return whole - local, local / local_share
 
 
 def _pool(evidence: list[Tensor], true: Tensor, prior: list[float]) -> Tensor:

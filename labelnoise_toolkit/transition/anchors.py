@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LEAST_ANCHORS = 20
-_SHARES = np.array([0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8])
 
 
 def percentile_anchors(probs: NDArray[Any], percentile: float) -> NDArray[np.intp]:
@@ -36,25 +35,20 @@ def rank_rows(scores: NDArray[Any]) -> list[NDArray[np.intp]]:
 
 
 def choose_anchors(scores: NDArray[Any], labels: NDArray[Any]) -> list[NDArray[np.intp]]:
-    """Each class's surest rows, cut where impurity starts to cost more than further rows save in sampling error.
+    """Each class's surest rows, cut where impurity starts to cost more than further rows save in sampling error."""
+    return [rows[: _cut(labels[rows], label)] for label, rows in enumerate(rank_rows(scores))]
 
-    Impurity shows as agreement with the given labels that is lower than among surer rows, by more than chance.
-    """
-    ranked, classes = rank_rows(scores), scores.shape[1]
-    sizes, agreeing = np.ones((2, classes, len(_SHARES)))
-    deviations = np.zeros((classes, classes))
-    for label, rows in enumerate(ranked):
-        if len(rows):
-            sizes[label] = np.maximum(_SHARES * len(rows), min(_LEAST_ANCHORS, len(rows))).astype(int)
-            agreeing[label] = np.cumsum(labels[rows] == label)[sizes[label].astype(int) - 1]
-            shares = np.bincount(labels[rows[: len(rows) // 2 + 1]], minlength=classes) / (len(rows) // 2 + 1)
-            deviations[label] = np.sqrt(shares * (1 - shares))
 
-    anchors = []
-    for rows, counts, hits, deviation in zip(ranked, sizes, agreeing, deviations):
-        rate = hits / counts
-        chance = np.sqrt(rate * (1 - rate) * np.abs(1 / counts[:, None] - 1 / counts))
-        impurity = np.maximum.accumulate(np.triu(rate[:, None] - rate - 2 * chance).max(0).clip(0))
-        expected_error = 2 * impurity + np.sqrt(2 / np.pi) * deviation.sum() / np.sqrt(counts)
-        anchors.append(rows[: int(counts[expected_error.argmin()])])
-    return anchors
+def _cut(labels: NDArray[Any], label: int) -> int:
+    """Impurity shows as falling agreement down the ranking. One curve fitted to all of it is steadier than its top."""
+    if len(labels) <= _LEAST_ANCHORS:
+        return len(labels)
+    labels = labels[: max(int(0.8 * len(labels)), _LEAST_ANCHORS)]
+    rows, agrees = len(labels), labels == label
+    depth = np.linspace(0, 1, rows) ** 2
+    fall = -np.mean((depth - depth.mean()) * agrees) / depth.var()
+    fall = max(fall - agrees.std() / depth.std() / np.sqrt(rows), 0)  # less one standard error
+    shares = np.bincount(labels[: rows // 2]) / (rows // 2)
+    sizes = np.linspace(_LEAST_ANCHORS, rows, 50)
+    sampling_error = np.sqrt(2 / np.pi * shares * (1 - shares)).sum() / np.sqrt(sizes)
+    return int(sizes[np.argmin(2 * fall * (sizes / rows) ** 2 / 3 + sampling_error)])

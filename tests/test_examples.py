@@ -1,0 +1,90 @@
+"""The examples on tiny generated data in the official layouts, and the code in the docs."""
+
+import gzip
+import hashlib
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from support import mlp, noisy_blobs
+
+from examples import sources
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    labels = (np.arange(1300) % 10).astype(np.uint8)
+    pixels = (20 * labels[:, None] + rng.integers(40, size=(1300, 3072))).astype(np.uint8)
+    for part, rows in ("train", 1300), ("t10k", 50):
+        (root / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + pixels[:rows, :784].tobytes(), 1))
+        (root / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels[:rows].tobytes()))
+    (root / "cifar-10-batches-bin").mkdir()
+    records = np.split(np.hstack([labels[:, None], pixels]), 5)
+    for name, rows in zip([*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], [*records, records[0]]):
+        rows.tofile(root / "cifar-10-batches-bin" / f"{name}.bin")
+    torch.save({"worse_label": np.roll(labels, 1).astype(np.int64)}, root / "CIFAR-10_human.pt")
+    return root
+
+
+def run(name, monkeypatch, capsys, *arguments):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    return [float(number) for number in re.findall(r"([\d.]+)% (?:test|wrong)", capsys.readouterr().out)]
+
+
+def test_the_quickstart_beats_plain_training(monkeypatch, capsys):
+    plain, ours = run("quickstart", monkeypatch, capsys)
+    assert ours > plain + 10
+
+
+@pytest.mark.filterwarnings("ignore::labelnoise_toolkit.TransitionWarning")
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [("fashion_mnist", 2), ("cifar10n", 2), ("unknown_noise", 3), ("unlabelled", 2), ("inject_noise", 5)],
+)
+def test_an_example_runs(name, lines, folder, monkeypatch, capsys):
+    assert (
+        len(run(name, monkeypatch, capsys, folder, "--rows", 520 if name == "unlabelled" else 260, "--epochs", 2))
+        == lines
+    )
+
+
+def test_a_download_is_kept_only_with_the_right_checksum(tmp_path):
+    (tmp_path / "file.gz").write_bytes(b"content")
+    url = (tmp_path / "file.gz").as_uri()
+    with pytest.raises(SystemExit, match="checksum"):
+        sources.fetch(tmp_path / "new", url, "0" * 32)
+    assert not (tmp_path / "new").exists()
+    assert sources.fetch(tmp_path / "new", url, hashlib.md5(b"content").hexdigest()).read_bytes() == b"content"
+
+
+def test_the_readers_keep_labels_with_their_images(folder):
+    for images, labels in sources.fashion_mnist(folder, True), sources.cifar10(folder, True):
+        assert np.corrcoef(images.mean((1, 2, 3)), labels)[0, 1] > 0.99
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
+)
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    """Each page starts with a reader's own model, optimizer and data."""
+    monkeypatch.chdir(tmp_path)
+    model, (x, labels, trusted) = mlp(), noisy_blobs()
+    names = {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.01), "epochs": 8, "torch": torch}
+    names |= {"dataset": torch.utils.data.TensorDataset(x, labels), "labels": labels, "trusted": trusted}
+    names |= {"features": x, "DataLoader": torch.utils.data.DataLoader}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        for extra in ("lightning", "matplotlib"):
+            if extra in block.lower() or (extra == "matplotlib" and "plots" in block):
+                pytest.importorskip(extra)
+        exec(block, names)

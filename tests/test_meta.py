@@ -1,0 +1,91 @@
+"""What the default criteria learn."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import average_precision_score
+from support import DEFAULTS, accuracy, blobs, build, mlp, plain, train
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import labelnoise_toolkit as lt
+from labelnoise_toolkit.meta.trusted_head import TrustedHead
+
+X, TRUE = blobs(2200, spread=1.5)
+
+
+def fit(kind, given, trusted, steps=300, **options):
+    model = mlp()
+    criterion = plain if kind == "plain" else build(kind, model, trusted, given[:2000], 60, **options)
+    train(model, criterion, X[:2000], given[:2000], steps, 64, torch.optim.Adam(model.parameters(), 3e-3))
+    return model, criterion
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+@pytest.mark.parametrize("columns", [2, 3])
+def test_trusted_rows_undo_noise_that_outvotes_the_truth(kind, columns):
+    given = lt.ClassDependentNoiser([[1, 0, 0], [0.7, 0.3, 0], [0, 0.2, 0.8]], 0).corrupt(TRUE)
+    model, criterion = fit(kind, given, TensorDataset(*(X[2000:], TRUE[2000:], given[2000:])[:columns]))
+    test = blobs(2000, spread=1.5, seed=1)
+    assert accuracy(model, *test) > 92 > 75 > accuracy(fit("plain", given, None)[0], *test)
+    assert criterion.metrics()["trust"] > 0.9
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_suspects_are_the_wrong_rows(kind):
+    given = lt.UniformNoiser(0.2, 0).corrupt(TRUE)
+    given[:10] = -100
+    _, criterion = fit(kind, given, None)
+    loader = DataLoader(lt.IndexedDataset(TensorDataset(X[:2000], given[:2000])), 300, shuffle=True)
+    table = criterion.suspects(*[loader] * (kind == "net"), classes=["a", "b", "c"])
+    assert sorted(table.index) == list(range(10, 2000)) and (np.diff(table.confidence) <= 0).all()
+    assert table.given.tolist() == ["abc"[c] for c in given[table.index]]
+    assert average_precision_score((given != TRUE)[table.index], table.confidence) > 0.95
+    assert np.mean(table[:300].suggested == np.array(list("abc"))[TRUE[table[:300].index]]) > 0.95
+
+
+def test_the_net_learns_from_unlabelled_rows_and_labels_new_ones():
+    given = lt.UniformNoiser(0.3, 0).corrupt(TRUE)
+    given[200:2000] = -100
+    model, criterion = fit("net", given, TensorDataset(X[2000:], TRUE[2000:]))
+    new, truth = blobs(500, spread=1.5, seed=1)
+    assert (criterion.soft_labels(new).argmax(1) == truth).float().mean() > 0.92 and model.training
+    logits = model(new)
+    (gradient,) = torch.autograd.grad(criterion(logits, torch.full((500,), -100), inputs=new), logits)
+    assert gradient.abs().sum(1).min() > 0
+
+
+def test_the_bank_starts_at_the_given_labels_and_has_no_suspects_yet():
+    criterion = lt.SoftLabelBank(mlp(), None, [2, 0, -100], warmup_steps=5)
+    torch.testing.assert_close(criterion.soft_labels, torch.tensor([[0, 0, 1], [1, 0, 0], [1 / 3] * 3]))
+    with pytest.raises(ValueError, match="warm-up"):
+        criterion.suspects()
+
+
+def test_a_large_bank_is_held_in_half_precision_with_the_same_labels():
+    given = lt.UniformNoiser(0.3, 0).corrupt(TRUE)
+    full, half = (fit("bank", given, None, 120, max_gib=size)[1] for size in (1, 3 * 2000 * 3 / 2**30))
+    assert half.state_dict()["bank"].dtype == torch.float16
+    torch.testing.assert_close(half.soft_labels, full.soft_labels, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_state_does_not_grow_with_training(kind):
+    trusted = TensorDataset(X[2000:], TRUE[2000:])
+    short, long = (fit(kind, TRUE, trusted, steps)[1].state_dict() for steps in (70, 400))
+    assert {key: value.shape for key, value in short.items()} == {key: value.shape for key, value in long.items()}
+
+
+def test_held_out_predictions_equal_those_of_refitting_without_the_row():
+    views = [torch.randn(12, width, generator=torch.Generator().manual_seed(width)).double() for width in (5, 4)]
+    onehot, same = F.one_hot(torch.arange(12) % 3).double(), (torch.arange(12)[:, None] % 2 == torch.arange(12) % 2)
+    plain_part, local_part = TrustedHead({"noisy.classwise": torch.tensor(0.0)})._regress(views, onehot, same.double())
+    early, last = (view - view.mean(0) for view in views)
+    gaussian = (-torch.cdist(last, last).square() / 2 / last.square().sum(1).mean()).exp()
+    terms = gaussian + 0.7 * early @ early.T / early.square().sum(1).mean(), gaussian * same
+    for row in range(12):
+        rest = torch.arange(12) != row
+        dual = 5 * torch.linalg.solve(sum(terms)[rest][:, rest] + 0.5 * torch.eye(11), onehot[rest] - 1 / 3)
+        mean = 5 * (1 / 3 + (1 / 3 - onehot[row]) / 12)
+        torch.testing.assert_close(plain_part[row], terms[0][row, rest] @ dual + mean, rtol=0, atol=1e-6)
+        torch.testing.assert_close(local_part[row], terms[1][row, rest] @ dual, rtol=0, atol=1e-6)
