@@ -106,7 +106,6 @@ class NoisyLabelClassifier(ClassifierMixin, BaseEstimator):
                 criterion(model(inputs), given[index], inputs=inputs, index=index).backward()
                 optimizer.step()
                 schedule.step()
-        criterion.remove_hooks()
         self._model = model.double().eval()  # so that a row's prediction does not depend on its batch
         soft[~verified], soft[verified] = criterion.soft_labels.double(), torch.eye(classes).double()[true]
         return soft
@@ -135,9 +134,9 @@ def _verified(trusted: Any, y: NDArray[Any]) -> tuple[NDArray[np.bool_], NDArray
     verified = np.array([isinstance(entry, str | Real | np.bool_) and entry == entry for entry in entries], dtype=bool)
     if not verified.any():
         return verified, y[:0]
-    if verified.all():
-        raise ValueError("Every row is marked trusted, so no noise is left to learn. Put None where unverified.")
     truth = as_labels(entries[verified], "trusted")
     if (truth.dtype.kind == "U") != isinstance(y[0], str) or (truth.dtype == bool) != (y.dtype == bool):
         raise TypeError("trusted must hold verified labels of the same type as y, not a mask or other codes.")
+    if verified.all():
+        raise ValueError("Every row is marked trusted, so no noise is left to learn. Put None where unverified.")
     return verified, truth if truth.dtype.kind == "U" else truth.astype(y.dtype)

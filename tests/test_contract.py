@@ -253,21 +253,18 @@ def test_a_copied_pair_trains_as_the_original_does(kind, clone):
     torch.testing.assert_close(*runs)
 
 
-@pytest.mark.parametrize("kind", DEFAULTS)
-def test_hooks_come_off_and_training_goes_on(kind):
+@pytest.mark.parametrize("kind", META)
+def test_no_hook_or_reference_is_left_on_the_model(kind):
     model, criterion, x, y = setup(kind)
-    expected = train(model, criterion, x, y, 8)
+    train(model, criterion, x, y, 8)
+    assert not any(module._forward_hooks for module in model.modules())
     gone = weakref.ref(criterion)
     del criterion
     gc.collect()
-    assert gone() is None and not any(module._forward_hooks for module in model.modules())
-    model, criterion, x, y = setup(kind)
-    criterion.remove_hooks()
-    torch.testing.assert_close(train(model, criterion, x, y, 8), expected)
-    assert not any(module._forward_hooks for module in model.modules())
+    assert gone() is None
 
 
-def test_a_hooked_model_loads_without_the_toolkit(tmp_path):
+def test_a_trained_model_loads_without_the_toolkit(tmp_path):
     model, criterion, x, y = setup("bank")
     train(model, criterion, x, y, 4)
     torch.save((model, x, model(x)), tmp_path / "model.pt")

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-
 from support import mlp, noisy_blobs
 
 from examples import sources

@@ -51,7 +51,7 @@ def hugging_face(tmp_path):
         sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
         dropouts = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
         model = transformers.BertForSequenceClassification(
-            transformers.BertConfig(20, num_labels=3, **sizes, **dropouts)
+            transformers.BertConfig(vocab_size=20, num_labels=3, **sizes, **dropouts)
         )
         quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": "none", "gradient_checkpointing": checkpointing}
         settings = transformers.TrainingArguments(
@@ -87,8 +87,10 @@ def test_trainer_resumes_and_evaluates(kind, hugging_face, tmp_path):
 
 
 def test_trainer_in_warm_up_is_the_plain_trainer_with_accumulation(hugging_face):
-    ours, theirs = hugging_face("bank", warmup_steps=99), hugging_face("plain")
-    ours.train(), theirs.train()
+    ours = hugging_face("bank", warmup_steps=99)
+    ours.train()
+    theirs = hugging_face("plain")  # building one reseeds torch
+    theirs.train()
     assert_same(ours.model.state_dict(), theirs.model.state_dict(), 1e-6)
 
 

@@ -71,7 +71,7 @@ def test_tuple_and_mapping_inputs(kind, keywords):
 
 
 @pytest.mark.parametrize("kind", DEFAULTS)
-def test_another_forward_pass_before_the_call_is_noticed(kind):
+def test_another_forward_pass_before_the_call_does_no_harm(kind):
     model, inner, x, y = setup(kind)
 
     def criterion(logits, target, **keywords):

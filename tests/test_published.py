@@ -11,6 +11,8 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import labelnoise_toolkit as lt
+from labelnoise_toolkit.meta import published
+from labelnoise_toolkit.meta.lookahead import meta_gradient
 
 B, C, ALPHA = 6, 3, 0.5
 X, Y = blobs(2 * B, width=4)
@@ -132,3 +134,16 @@ def test_what_cannot_be_exact_is_refused():
         build("published net", model, TRUSTED, Y, optimizer=torch.optim.SGD(network().parameters(), 0.1))
     with pytest.raises(ValueError, match="needs trusted rows"):
         build("published bank", model, None, Y)
+
+
+def test_the_closed_form_equals_higher_and_gives_way_to_it_under_dropout(monkeypatch):
+    calls = []
+    monkeypatch.setattr(published, "meta_gradient", lambda *args: calls.append(1) or meta_gradient(*args))
+    banks = []
+    for model, unrolled in (network(), False), (network(), True), (network().insert(3, nn.Dropout()), False):
+        sgd = torch.optim.SGD(model.parameters(), ALPHA) if unrolled else None
+        criterion = build("published bank", model, TRUSTED, Y, 0, optimizer=sgd)
+        criterion(model(X), Y, inputs=X, index=INDEX)
+        assert len(calls) == len(banks)
+        banks.append(criterion.state_dict()["bank"])
+    torch.testing.assert_close(banks[0], banks[1], rtol=1e-10, atol=1e-12)

@@ -24,7 +24,7 @@ class SoftLabelBank(MetaCriterion):
     Call it as ``criterion(model(x), y, inputs=x, index=i)``, with ``i`` from `IndexedDataset`.
 
     Args:
-        model: The model that you train. It is watched through hooks and never changed.
+        model: The model that you train. It is never changed; a slow copy of its trainable weights is kept.
         trusted: Verified rows that are not in the training set, or None: a Dataset or DataLoader of ``(x, y)``, of
             ``(x, y, given)`` if they were drawn from the noisy pool, or of mappings with ``"labels"`` and perhaps
             ``"given"``. Inputs must be as the model takes them.
@@ -48,9 +48,9 @@ class SoftLabelBank(MetaCriterion):
         max_gib: float = 8.0,
         reduction: Reduction = "mean",
     ) -> None:
-        super().__init__(model, trusted, warmup_steps, head, reduction, listen=True)
+        super().__init__(model, trusted, warmup_steps, head, reduction)
         self._table = LabelTable(self._state, labels, max_gib, bank_device)
-        self._method = Relabeller(self._state, self._reader, self._trusted, self._table)
+        self._method = Relabeller(self._state, self._encoder, self._trusted, self._table)
         self._source: TableSource | None = None
 
     @classmethod
@@ -81,7 +81,6 @@ class SoftLabelBank(MetaCriterion):
             **options: The plain constructor's other keywords.
         """
         criterion = cls(model, trusted, labels, warmup_steps=warmup_steps, **options)
-        criterion.remove_hooks()
         criterion._source = TableSource(criterion._table, beta, K)
         criterion._method = PublishedStep(
             criterion._reader.model, criterion._trusted, criterion._source, alpha, optimizer

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._arrays import check_count
 from .._criterion import Batch, Criterion, Reduction, cross_entropy
 from .._models import to_model, unwrap
+from .encoder import SlowEncoder
 from .features import FeatureReader
 from .trusted import TrustedSet, TrustedSource
 
@@ -39,22 +40,14 @@ class MetaCriterion(Criterion):
         warmup_steps: int,
         head: str | nn.Module | None,
         reduction: Reduction,
-        *,
-        listen: bool,
     ) -> None:
         super().__init__(reduction)
         self.warmup_steps = check_count(warmup_steps, "warmup_steps")
         self._trusted = None if trusted is None else TrustedSet(trusted)
-        self._reader = FeatureReader(unwrap(model), head, listen=listen)  # not a Module, so the model is not a child
+        self._reader = FeatureReader(unwrap(model), head)  # not a Module, so the model is not a child
+        self._encoder = SlowEncoder(self._state, self._reader)
         self._state["trusted_count"] = torch.tensor(len(self._trusted or ()))
         self._ready = False
-
-    def remove_hooks(self) -> None:
-        """Take the criterion's hooks off the model; deleting the criterion does so too.
-
-        Training can go on, at the price of a second forward pass a step.
-        """
-        self._reader.remove_hooks()
 
     def metrics(self) -> dict[str, float]:
         return {**super().metrics(), "warming_up": float(self.step < self.warmup_steps), **self._method.metrics()}
@@ -69,7 +62,6 @@ class MetaCriterion(Criterion):
             self._check_batch(batch)
             if not self._ready:
                 self._check_setup(batch)
-            self._reader.prepare(batch.inputs)
             losses = self._method.losses(batch, self.step) if self.step >= self.warmup_steps else None
             if losses is not None:
                 return losses, True
@@ -81,6 +73,7 @@ class MetaCriterion(Criterion):
 
     def _check_setup(self, batch: Batch) -> None:
         """Fail on the first call, not after the warm-up, if the trusted rows do not suit the model."""
+        self._reader.compute(batch.inputs)
         if self._trusted is not None:
             batches = self._trusted.batches(0, 1024, max(len(batch.target), 32), batch.logits.shape[1])
             first = next(batches)

@@ -14,7 +14,7 @@ from .features import FeatureReader
 class SlowEncoder:
     """Runs the model on a copy of its weights, taken when warm-up ends, that trails them from each refresh on.
 
-    Labels computed from the live features feed back on those features and oscillate, unless a table averages them.
+    Labels computed from the live features feed back on those features and oscillate.
     Frozen weights are not copied. Sharded ones cannot be swapped, so under FSDP the live weights serve.
     """
 

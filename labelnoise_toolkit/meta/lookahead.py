@@ -7,6 +7,8 @@ import higher
 import torch
 from torch import Tensor
 
+TrustedGradient = Callable[[list[Tensor]], Sequence[Tensor | None]]
+
 
 class _Adam(higher.optim.DifferentiableOptimizer):
     """torch's Adam and AdamW. higher has no AdamW, and its Adam puts epsilon elsewhere."""
@@ -49,7 +51,7 @@ def meta_gradient(
     train_loss: Tensor,
     weights: Sequence[Tensor],
     optimizer: torch.optim.Optimizer,
-    trusted_gradient: Callable[[list[Tensor]], Sequence[Tensor | None]],
+    trusted_gradient: TrustedGradient,
 ) -> Tensor:
     """The gradient, with respect to ``labels``, of the trusted loss after one step on ``train_loss``.
 

@@ -14,7 +14,6 @@ from .._models import to_model
 from ..audit import Suspects, class_names, suspects_table
 from ..data import ordered_batches, split_batch
 from .criterion import MetaCriterion
-from .encoder import SlowEncoder
 from .published import PublishedStep
 from .relabel import Relabeller
 from .sources import NetworkSource
@@ -44,8 +43,7 @@ class MetaLabelNet(MetaCriterion):
         head: str | nn.Module | None = None,
         reduction: Reduction = "mean",
     ) -> None:
-        super().__init__(model, trusted, warmup_steps, head, reduction, listen=False)
-        self._encoder = SlowEncoder(self._state, self._reader)
+        super().__init__(model, trusted, warmup_steps, head, reduction)
         self._method = Relabeller(self._state, self._encoder, self._trusted, None)
 
     @classmethod

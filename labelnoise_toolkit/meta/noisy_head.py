@@ -41,7 +41,7 @@ class NoisyHead:
 
     def scores(self, x: Tensor) -> Tensor:
         """Logits of the true class."""
-        return torch.addmm(self.state["noisy.bias"], x, self.state["noisy.weight"])
+        return (self.state["noisy.weight"] @ x.T).T.contiguous().add_(self.state["noisy.bias"])
 
     def refit(self, x: Tensor, given: Tensor, late_width: int, classes: int, keep: float) -> None:
         """Add these rows to the sums, of which the share ``keep`` survives, and solve again."""
@@ -65,7 +65,7 @@ class NoisyHead:
             covariance = self._fade(name, part.T @ part, keep) / counts.sum() - centre.outer(centre)
             weight = torch.zeros_like(cross)
             weight[columns] = _ridge(covariance, cross[columns], shares, smoothing)
-            return weight, torch.addmm(shares - mean @ weight, part, weight[columns])
+            return weight, (weight[columns].T.contiguous() @ part.T).T.contiguous() + (shares - mean @ weight)
 
         split = x.shape[1] - min(late_width, _MAX_WIDTH)
         weight, scores = fit("late", slice(split, None))
@@ -77,7 +77,7 @@ class NoisyHead:
             weight, scores = weight.lerp(early_weight, share), scores.lerp(early_scores, share)
         self._measure_noise(scores, given, keep)
         scale = _best_scale(scores, state["noisy.transition"].T[given])
-        state["noisy.weight"] = scale * weight
+        state["noisy.weight"] = (scale * weight).T.contiguous()
         state["noisy.bias"] = scale * (shares - (state["noisy.shift"] + mean) @ weight)
 
     def _measure_noise(self, scores: Tensor, given: Tensor, keep: float) -> None:

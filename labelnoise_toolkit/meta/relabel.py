@@ -1,7 +1,7 @@
 """The default method: label each batch with two heads on the model's features, refitted now and then."""
 
 import math
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from .._arrays import UNLABELLED
 from .._criterion import Batch
 from .._distributed import from_first_rank, gather_rows
 from .._models import to_model
+from .encoder import SlowEncoder
 from .noisy_head import NoisyHead, ramp
 from .table import LabelTable
 from .trusted import TrustedSet
@@ -19,25 +20,15 @@ from .trusted_head import TrustedHead
 _TRUSTED_ROWS = 1024  # used in one refit; larger sets take turns
 _ROWS_PER_TRUSTED_ROW = 16  # training rows between refits, which bounds their share of the time
 _RECENT_ROWS = 4096
+_HORIZON = 40_000  # the most rows that the noisy head's sums remember
+_DUTY = 0.4  # the share of batches that the heads see when there is a table
+_SETTLING_ROWS = 2048
 _SHARPEN = 1.2
 _CATCH_UP = 3
 _YIELD = 1.5
-_OWN_SHARE, _TRUSTING_OWN_SHARE = 0.7, 0.3  # of the model's own prediction in a soft label
+_OWN_SHARE, _TRUSTING_OWN_SHARE = 0.6, 0.3  # of the model's own prediction in a soft label
 _GIVEN_SHARE = 0.4  # of the given label in the target
 _PULL, _TRUSTING_PULL = 2.5, 1.0  # the weight of the term that draws the prediction to the soft label
-
-
-class Encoder(Protocol):
-    """Where features come from: the live model, or a slow copy of it."""
-
-    model: torch.nn.Module
-
-    def read(self, batch: Batch) -> list[Tensor]: ...
-
-    def compute(self, inputs: Any) -> tuple[list[Tensor], Tensor]: ...
-
-    def refresh(self, share: float) -> None:
-        """The heads are about to be refitted: catch up this share of the way to the live model."""
 
 
 class Relabeller:
@@ -53,7 +44,7 @@ class Relabeller:
     name = "default"
 
     def __init__(
-        self, state: dict[str, Tensor], encoder: Encoder, trusted: TrustedSet | None, table: LabelTable | None
+        self, state: dict[str, Tensor], encoder: SlowEncoder, trusted: TrustedSet | None, table: LabelTable | None
     ) -> None:
         self.state, self.encoder, self.trusted, self.table = state, encoder, trusted, table
         self.noisy_head, self.trusted_head = NoisyHead(state), TrustedHead(state)
@@ -66,25 +57,36 @@ class Relabeller:
         state, classes = self.state, batch.logits.shape[1]
         log_probs = batch.logits.log_softmax(1)
         probs = log_probs.exp()
+        # A table remembers what the heads said, so they need only see some batches. The golden ratio spreads those
+        # evenly whatever the length of an epoch.
+        settled = self.table is not None and "dials" in state and int(state["rows_count"][1]) > _SETTLING_ROWS
+        duty = _DUTY if settled else 1
+        consult = step * 0.6180339887 % 1 < duty
         with torch.no_grad():
             like = state.get("recent.x", probs)
-            views = [_unit(view, like) for view in self.encoder.read(batch)]
+            views = [_unit(view, like) for view in self.encoder.read(batch)] if consult else []
             rows = [probs.to(like), batch.target, batch.target if self.table is None else batch.index, *views]
             (own, given, index, *views), mine = gather_rows(rows)
-            x = self.noisy_head.compress(views)
-            refit = self._remember(x, given.where(own[:, 0] >= 0, UNLABELLED), views[-1].shape[1], classes, step)
-            if refit:
-                self._refit(len(x), classes, step)
+            if consult:
+                x = self.noisy_head.compress(views)
+                usable = given.where(own[:, 0] >= 0, UNLABELLED)  # false for NaN
+                if self._remember(x, usable, views[-1].shape[1], classes, step, duty):
+                    self._refit(len(x), classes, step)
             if "dials" not in state:
                 return None
             given = given.where(given >= 0, classes)
             column = given.clamp(max=classes - 1)[:, None]
             own_share, given_share, pull, trust, belief = state["dials"].index_select(0, given).unsqueeze(2).unbind(1)
             likelihood = state["noisy.likelihood"].index_select(0, given)
-            labels, overruled = self._posterior(x, views, given, likelihood, trust)
-            labels.lerp_(self._balance(own, labels), own_share).mul_(1 - belief).scatter_add_(1, column, belief)
+            labels, overruled = self._balance(own).mul_(own_share), None
+            if consult:
+                posterior, overruled = self._posterior(x, views, given, likelihood, trust)
+                self._count_classes(posterior, own)
+                labels.addcmul_(posterior, 1 - own_share, value=1 / duty)
+            labels.mul_(1 - belief).scatter_add_(1, column, belief)
             if self.table is not None:
-                labels = self.table.average(index, labels)
+                labels, overruled = self.table.average(index, labels, overruled)
+            assert overruled is not None
             heeded = 1 - overruled
             given_share = given_share * heeded
             target = labels.log().addcmul_(likelihood, heeded).softmax(1).mul_(1 - given_share)
@@ -122,31 +124,32 @@ class Relabeller:
         before, after = scores.softmax(1).gather(1, column), pooled.gather(1, column)
         return posterior, trust * (1 - (after + 0.05) / (before + 0.05)).mul_(_YIELD).clamp_(0, 1)
 
-    def _balance(self, own: Tensor, posterior: Tensor) -> Tensor:
+    def _count_classes(self, posterior: Tensor, own: Tensor) -> None:
+        self.state["class_totals"].mul_(math.exp(-len(own) / 1024)).add_(torch.stack([posterior, own]).nansum(1))
+
+    def _balance(self, own: Tensor) -> Tensor:
         """Boost the classes that the model predicts far less often than the heads do, lest they die out."""
-        totals = torch.stack([posterior, own]).nansum(1)
-        if "class_totals" not in self.state:
-            self.state["class_totals"] = torch.full_like(totals, 8)
-        wanted, found = self.state["class_totals"].mul_(math.exp(-len(own) / 1024)).add_(totals) + 1
+        wanted, found = self.state["class_totals"] + 1
         own = own * (wanted / found).clamp_(min=1.4)
         return own.div_(own.sum(1, keepdim=True))
 
-    def _remember(self, x: Tensor, given: Tensor, late_width: int, classes: int, step: int) -> bool:
+    def _remember(self, x: Tensor, given: Tensor, late_width: int, classes: int, step: int, duty: float) -> bool:
         """Feed the noisy head, and say whether the rest is due for a refit."""
         state = self.state
         if "rows_count" not in state:
             state["rows_count"] = torch.zeros(4, dtype=torch.long)
             state["recent.x"] = x.new_zeros(_RECENT_ROWS, x.shape[1])
             state["recent.given"] = given.new_zeros(_RECENT_ROWS)
+            state["class_totals"] = x.new_full((2, classes), 8)
         if x.shape[1] != state["recent.x"].shape[1]:
             raise ValueError("The model's features are not as wide as the criterion's state. Use the same model.")
         filled, seen, due, refits = state["rows_count"].tolist()
         rows = min(len(x), _RECENT_ROWS - filled)
         state["recent.x"][filled : filled + rows] = x[:rows]
         state["recent.given"][filled : filled + rows] = given[:rows]
-        filled, seen = filled + rows, seen + len(x)
+        filled, seen = filled + rows, seen + round(len(x) / duty)
         if filled == _RECENT_ROWS or seen >= due:
-            keep = math.exp(-filled / min(max(0.15 * (step + 1) * len(x), 1024), 20_000))
+            keep = math.exp(-filled / min(max(0.15 * (step + 1) * len(x), 1024), _HORIZON))
             self.noisy_head.refit(state["recent.x"][:filled], state["recent.given"][:filled], late_width, classes, keep)
             filled = 0
         refit = seen >= due and "noisy.weight" in state
@@ -179,7 +182,7 @@ class Relabeller:
         # Near a boundary, a rare class looks like noise in its common neighbour. Unless the noise is seen to reach
         # the surest rows, or trusted rows say otherwise, a rare label is believed.
         shares = state["noisy.counts"] / state["noisy.counts"].sum()
-        rare = F.pad(ramp(1 - classes * shares, 0.3, 0.8) * (1 - state["noisy.classwise"]), (0, 1))[:, None]
+        rare = F.pad(ramp(1 - classes * shares, 0.2, 0.7) * (1 - state["noisy.classwise"]), (0, 1))[:, None]
         belief = rare * (1 - trust * state.get("trusted.doubt", 1))
         # A row of dials for each given label, and a last one for unlabelled rows.
         state["dials"] = torch.cat([own_share, given_share, pull, trust, belief], 1)

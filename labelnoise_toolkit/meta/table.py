@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from .._arrays import UNLABELLED, as_labels, check_count
 from .._criterion import Batch, check_range, merge_repeats, read_index
 
 _GIB = 2**30
-_MEMORY = 0.75
+_MEMORY = 0.8
 
 
 class LabelTable:
@@ -80,14 +79,21 @@ class LabelTable:
         bank = self.state["bank"]
         bank.index_copy_(0, index.to(bank.device), rows.to(bank))
 
-    def average(self, index: Tensor, labels: Tensor) -> Tensor:
-        """Blend new soft labels into their rows' running means, and return those.
+    def average(self, index: Tensor, labels: Tensor, overruled: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Blend new soft labels into their rows' running means. Return those, and each row's latest ``overruled``.
 
         A row starts at zero and is read divided by its sum, so its first visit counts in full with no counter.
         """
         self.allocate(labels)
-        old = self.read(index, labels)
+        if "overruled" not in self.state:
+            self.state["overruled"] = labels.new_zeros(len(self), 1)
+        old, old_overruled = self.read(index, labels), self.state["overruled"].index_select(0, index)
         new = old.lerp(merge_repeats(index, labels), 1 - _MEMORY)
         new = new.where(new >= 0, old)  # false for NaN
         self.write(index, new)
-        return F.normalize(new, p=1, dim=1)
+        if overruled is None:
+            overruled = old_overruled
+        else:
+            overruled = merge_repeats(index, overruled)
+            self.state["overruled"].index_copy_(0, index, overruled.where(overruled >= 0, old_overruled))
+        return new / new.sum(1, keepdim=True), overruled

@@ -29,16 +29,17 @@ class TrustedHead:
     def logits(self, views: list[Tensor], scores: Tensor, given: Tensor) -> Tensor:
         """Pooled logits. ``scores`` are the noisy head's; an unlabelled row's ``given`` is the number of classes."""
         state, last = self.state, views[-1]
-        near = torch.addmm(state["trusted.offset"], last, state["trusted.centres"].T)
-        near = near.addcmul_(last.square().sum(1, keepdim=True), state["trusted.sharpness"], value=-1).exp_()
-        plain = torch.addmm(state["trusted.bias"], near, state["trusted.dual"])
+        # Rows are columns here: a product with few output columns is several times slower on a CPU.
+        near = torch.addmm(state["trusted.offset"], state["trusted.centres"], last.T)
+        near = near.sub_(torch.linalg.vecdot(last, last).mul_(state["trusted.sharpness"])).exp_()
+        plain = torch.addmm(state["trusted.bias"], state["trusted.dual"], near)
         for number, view in enumerate(views[:-1] or views):
-            plain.addmm_(view, state[f"trusted.weight{number}"])
+            plain.addmm_(state[f"trusted.weight{number}"], view.T)
         weights = state["trusted.pool"].index_select(0, given).unsqueeze(2).unbind(1)
-        pooled = plain.mul_(weights[1]).addcmul_(weights[0], scores)
+        pooled = (weights[0] * scores).addcmul_(weights[1], plain.T)
         if "trusted.members" in state:
-            local = near.mul_(state["trusted.members"].index_select(0, given)) @ state["trusted.dual"]
-            pooled.addcmul_(weights[2], local).add_(state["trusted.table"].index_select(0, given))
+            local = state["trusted.dual"] @ near.mul_(state["trusted.members"].index_select(0, given).T)
+            pooled.addcmul_(weights[2], local.T).add_(state["trusted.table"].index_select(0, given))
         return pooled
 
     def refit(self, views: list[Tensor], scores: Tensor, true: Tensor, given: Tensor | None) -> None:
@@ -95,13 +96,13 @@ class TrustedHead:
         shares = onehot.mean(0)
         dual = _TO_LOGITS * inverse @ (onehot - shares)
 
-        state["trusted.dual"], state["trusted.sharpness"] = dual, sharpness
+        state["trusted.dual"], state["trusted.sharpness"] = dual.T.contiguous(), sharpness
         state["trusted.centres"] = 2 * sharpness * views[-1]
-        state["trusted.offset"] = -sharpness * views[-1].square().sum(1)
-        state["trusted.bias"] = _TO_LOGITS * shares
+        state["trusted.offset"] = -sharpness * views[-1].square().sum(1, keepdim=True)
+        state["trusted.bias"] = _TO_LOGITS * shares[:, None]
         for n in linear:
-            state[f"trusted.weight{n}"] = scaled[n].T @ dual
-            state["trusted.bias"] -= means[n] @ state[f"trusted.weight{n}"]
+            state[f"trusted.weight{n}"] = dual.T @ scaled[n]
+            state["trusted.bias"] -= state[f"trusted.weight{n}"] @ means[n][:, None]
 
         residual = dual / inverse.diagonal()[:, None]
         whole = _TO_LOGITS * (onehot + (shares - onehot) / rows) - residual
