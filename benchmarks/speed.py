@@ -59,7 +59,7 @@ def criterion_for(method: str, model: nn.Module, trusted: TensorDataset, labels:
 
 
 def step_ratios(case: Case) -> str:
-    """Methods take turns of a few steps. The timed stretch follows an equal untimed one and spans whole refit periods."""
+    """Methods take turns of a few steps. The timed stretch follows an untimed one, and includes refits."""
     pool = max(4096, case.trusted)
     x = torch.randint(2000, (pool, *case.shape)) if case.shape == (32,) else torch.randn(pool, *case.shape)
     x, y = x.to(DEVICE), torch.randint(case.classes, (max(case.rows, pool),), device=DEVICE)

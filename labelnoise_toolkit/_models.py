@@ -100,8 +100,8 @@ def borrowed(model: nn.Module, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[N
     swapped = []
     try:
         for module in model.modules():
-            slots: dict[str, Any]
-            for slots in (module._parameters, module._buffers):
+            tables: list[dict[str, Any]] = [module._parameters, module._buffers]
+            for slots in tables:
                 for name, tensor in slots.items():
                     if tensor is not None and (slots is module._buffers or tensor in stand_ins):
                         swapped.append((slots, name, tensor))

@@ -52,7 +52,8 @@ def split_batch(batch: Any) -> tuple[Any, Any, Any]:
     """The inputs, targets and index of a tuple or mapping; None for those that it lacks."""
     if isinstance(batch, Mapping):
         return model_inputs(batch), batch.get("labels", batch.get("label")), batch.get("index")
-    return (*batch, None, None)[:3] if isinstance(batch, tuple | list) else (batch, None, None)
+    parts = [*batch, None, None] if isinstance(batch, tuple | list) else [batch, None, None]
+    return parts[0], parts[1], parts[2]
 
 
 def ordered_batches(loader: Any, *, indexed_may_shuffle: bool = False) -> Iterable[Any]:
@@ -69,12 +70,13 @@ def ordered_batches(loader: Any, *, indexed_may_shuffle: bool = False) -> Iterab
     return loader
 
 
-def predict_probs(model: nn.Module, loader: Iterable[Any], *, progress: bool = True) -> NDArray[np.float32]:
+def predict_probs(model: nn.Module, loader: Iterable[Any] | Dataset[Any], *, progress: bool = True) -> NDArray[np.float32]:
     """The model's class probabilities for each row of a loader, in order. The model's modes are kept.
 
     Args:
         model: Any classifier. Batches are moved to its device.
-        loader: Yields inputs, tuples that start with them, or mappings. It must not shuffle or drop rows.
+        loader: A dataset, or a loader that neither shuffles nor drops rows. It yields inputs, tuples that start with
+            them, or mappings.
         progress: Show a progress bar.
     """
     parts, model, batches = [], unwrap(model), ordered_batches(loader)

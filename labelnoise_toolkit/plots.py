@@ -65,7 +65,8 @@ def plot_ambiguity(noiser: FeatureDependentNoiser, images: Any, *, count: int = 
     true, noisy = (noiser.classes_[codes] for codes in noiser._pairs)
     width, height = _size(count)
     figure = plt.figure(figsize=(width, 2 * height + 0.6), layout="constrained")
-    for part, name, rows in zip(figure.subfigures(2), ("Confident", "Ambiguous"), (order[:count], order[::-1][:count])):
+    parts: Any = figure.subfigures(2)
+    for part, name, rows in zip(parts, ("Confident", "Ambiguous"), (order[:count], order[::-1][:count])):
         part.suptitle(name, fontweight="bold")
         _gallery(
             part, images, rows, [f"{true[i]}\n" + f"flipped to {noisy[i]}" * int(true[i] != noisy[i]) for i in rows]

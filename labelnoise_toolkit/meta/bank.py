@@ -111,7 +111,8 @@ class SoftLabelBank(MetaCriterion):
             best.append(probs.argmax(1))
             own.append(probs.gather(1, labels[start : start + block, None].clamp(min=0))[:, 0])
         rows = np.flatnonzero(labels.numpy() != UNLABELLED)
-        return suspects_table(rows, labels.numpy()[rows], *(torch.cat(c).numpy()[rows] for c in (best, own)), names)
+        given, suggested, support = (column.numpy()[rows] for column in (labels, torch.cat(best), torch.cat(own)))
+        return suspects_table(rows, given, suggested, support, names)
 
     def _family(self) -> str:
         return "SoftLabelBank"

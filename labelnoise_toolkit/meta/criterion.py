@@ -54,10 +54,10 @@ class MetaCriterion(Criterion):
 
     def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
         if batch.learning and not self._reader.model.training:
-            batch.learning, losses = False, cross_entropy(batch)
-            if losses.requires_grad:
-                losses.register_hook(_warn_of_training_in_eval_mode)
-            return losses, False
+            batch.learning, plain = False, cross_entropy(batch)
+            if plain.requires_grad:
+                plain.register_hook(_warn_of_training_in_eval_mode)
+            return plain, False
         if batch.learning:
             self._check_batch(batch)
             if not self._ready:

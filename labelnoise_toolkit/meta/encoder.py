@@ -1,5 +1,6 @@
 """Features from earlier weights of the model."""
 
+import math
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ class SlowEncoder:
 
     def read(self, batch: Batch) -> list[Tensor]:
         if "encoder_count" not in self.state:
-            sharded = any(hasattr(module, "reshard") or hasattr(module, "_handle") for module in self.model.modules())
+            sharded = any(
+                hasattr(module, "reshard") or hasattr(module, "_flat_param") for module in self.model.modules()
+            )
             for key, value in {} if sharded else self._tensors().items():
                 if value.requires_grad or not isinstance(value, torch.nn.Parameter):
                     copy = value.detach().clone()
@@ -44,7 +47,11 @@ class SlowEncoder:
         with borrowed(self.model, stand_ins):
             return self.reader.compute(inputs)
 
-    def refresh(self, share: float) -> None:
+    def refresh(self, step: int) -> None:
+        """Catch up so as to trail by about a quarter of the training so far, and by 2,000 steps at most."""
+        last = int(self.state.get("refreshed_count", step))
+        share = 1 - min(((last + 1) / (step + 1)) ** 3, math.exp((last - step) / 2000))
+        self.state["refreshed_count"] = torch.tensor(step)
         for key, value in self._tensors().items():
             if key in self.state and value.is_floating_point():
                 old = self.state[key]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
 from .._arrays import UNLABELLED
@@ -94,7 +95,7 @@ class MetaLabelNet(MetaCriterion):
             check_range(given, self._classes, "given")
         return given.long()
 
-    def suspects(self, loader: Iterable[Any], *, classes: Any = None, progress: bool = True) -> Suspects:
+    def suspects(self, loader: Iterable[Any] | Dataset[Any], *, classes: Any = None, progress: bool = True) -> Suspects:
         """Every labelled row of a loader or dataset, most suspect first.
 
         Args:

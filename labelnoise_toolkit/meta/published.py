@@ -74,7 +74,7 @@ class PublishedStep:
         return -(batch.logits.softmax(1) * logits.log_softmax(1)).mean(1)
 
     def _gradient(self, batch: Batch, labels: Tensor, step: int) -> Tensor:
-        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        weights: list[Tensor] = [weight for weight in self.model.parameters() if weight.requires_grad]
         if not weights:
             raise ValueError("The model has no trainable parameters, so there is no step to look ahead to.")
         optimizer = self.optimizer or torch.optim.SGD(weights, self.alpha)

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from .._arrays import UNLABELLED
 from .._criterion import Batch
 from .._distributed import from_first_rank, gather_rows
 from .._models import to_model
+from .dials import set_dials, update_trust
 from .encoder import SlowEncoder
-from .noisy_head import NoisyHead, ramp
+from .noisy_head import NoisyHead
 from .table import LabelTable
 from .trusted import TrustedSet
 from .trusted_head import TrustedHead
@@ -22,13 +22,9 @@ _ROWS_PER_TRUSTED_ROW = 16  # training rows between refits, which bounds their s
 _RECENT_ROWS = 4096
 _HORIZON = 40_000  # the most rows that the noisy head's sums remember
 _DUTY = 0.4  # the share of batches that the heads see when there is a table
-_SETTLING_ROWS = 2048
+_SETTLING_ROWS = 2048  # until then they see every batch
 _SHARPEN = 1.2
-_CATCH_UP = 3
-_YIELD = 1.5
-_OWN_SHARE, _TRUSTING_OWN_SHARE = 0.6, 0.3  # of the model's own prediction in a soft label
-_GIVEN_SHARE = 0.4  # of the given label in the target
-_PULL, _TRUSTING_PULL = 2.5, 1.0  # the weight of the term that draws the prediction to the soft label
+_YIELD = 1.5  # a given label is dropped where trusted rows cut its probability to a third
 
 
 class Relabeller:
@@ -161,37 +157,15 @@ class Relabeller:
         return refit
 
     def _refit(self, batch_size: int, classes: int, step: int) -> None:
-        state = self.state
-        # The encoder trails by about a quarter of the training so far.
-        self.encoder.refresh(1 - ((int(state.get("refit_step_count", step)) + 1) / (step + 1)) ** _CATCH_UP)
-        state["refit_step_count"] = torch.tensor(step)
-        # Where the surest rows are clean, the others may be hard rather than wrong, so more is asked of the head.
-        noisy = ramp(state["noisy.rate"], 0, 0.05)
-        able = ramp(state["noisy.accuracy"] + 0.04 * state["noisy.classwise"], 0.74, 0.82)
-        trust = noisy.new_zeros(classes + 1, 1)
+        self.encoder.refresh(step)
         if self.trusted is not None and self._refit_trusted(self.trusted, max(batch_size, 32), classes):
-            now = ramp(state["trusted.gain"], 0, 0.15)
-            state["trust"] = now.maximum(state.get("trust", now).lerp(now, 0.3))  # quick to rise and slow to fall
-        if "trust" in state:
-            trust = state["trust"] * state["trusted.covered"]
-        alone = _OWN_SHARE if self.table is not None else _TRUSTING_OWN_SHARE  # nothing damps it without a table
-        own_share = (1 - (1 - alone) * able).lerp(noisy.new_tensor(_TRUSTING_OWN_SHARE), trust)
-        given_share = (1 - (1 - _GIVEN_SHARE) * able * noisy).repeat(classes + 1, 1)
-        given_share[-1] = 0
-        pull = (_PULL * able * noisy).lerp(noisy.new_tensor(_TRUSTING_PULL), trust * ("trusted.members" in state))
-        # Near a boundary, a rare class looks like noise in its common neighbour. Unless the noise is seen to reach
-        # the surest rows, or trusted rows say otherwise, a rare label is believed.
-        shares = state["noisy.counts"] / state["noisy.counts"].sum()
-        rare = F.pad(ramp(1 - classes * shares, 0.2, 0.7) * (1 - state["noisy.classwise"]), (0, 1))[:, None]
-        belief = rare * (1 - trust * state.get("trusted.doubt", 1))
-        # A row of dials for each given label, and a last one for unlabelled rows.
-        state["dials"] = torch.cat([own_share, given_share, pull, trust, belief], 1)
+            update_trust(self.state)
+        set_dials(self.state, classes, averaged=self.table is not None)
 
     def _refit_trusted(self, trusted: TrustedSet, batch_size: int, classes: int) -> bool:
         like, parts = self.state["recent.x"], []
-        for batch in trusted.batches(
-            int(self.state["rows_count"][3]) * _TRUSTED_ROWS, _TRUSTED_ROWS, batch_size, classes
-        ):
+        refits = int(self.state["rows_count"][3])
+        for batch in trusted.batches(refits * _TRUSTED_ROWS, _TRUSTED_ROWS, batch_size, classes):
             views, logits = self.encoder.compute(to_model(batch.inputs, self.encoder.model))
             labels = torch.stack([batch.true] if batch.given is None else [batch.true, batch.given], 1)
             labels = labels.to(like.device).where(logits.isfinite().all(1, keepdim=True).to(like.device), UNLABELLED)

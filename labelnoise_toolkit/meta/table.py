@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import UNLABELLED, as_labels, check_count
+from .._arrays import UNLABELLED, as_labels, check_positive
 from .._criterion import Batch, check_range, merge_repeats, read_index
 
 _GIB = 2**30
@@ -26,11 +26,11 @@ class LabelTable:
                 "labels must be the class numbers that the loop passes as targets, not text. "
                 "Encode them with classes, labels = numpy.unique(names, return_inverse=True)."
             )
-        self.state, self.max_gib = state, max_gib
+        self.state, self.max_gib = state, check_positive(max_gib, "max_gib")
         self.device = None if device is None else torch.device(device)
         state["labels"] = torch.tensor(array.astype(np.int64))
         self.least_classes = max(int(array.max()) + 1, 2)
-        self.check(check_count(self.least_classes, "classes"))
+        self.check(self.least_classes)
 
     def __len__(self) -> int:
         return len(self.state["labels"])

@@ -122,6 +122,7 @@ def _collate(rows: list[Any]) -> Any:
 
 
 def _split(batch: Any) -> TrustedBatch:
+    inputs: Any
     if isinstance(batch, Mapping) and any(key in batch for key in LABEL_KEYS):
         inputs, true, given = model_inputs(batch), batch.get("labels", batch.get("label")), batch.get("given")
     elif isinstance(batch, tuple | list) and len(batch) in (2, 3):

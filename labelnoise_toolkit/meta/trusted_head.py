@@ -31,7 +31,7 @@ class TrustedHead:
         state, last = self.state, views[-1]
         # Rows are columns here: a product with few output columns is several times slower on a CPU.
         near = torch.addmm(state["trusted.offset"], state["trusted.centres"], last.T)
-        near = near.sub_(torch.linalg.vecdot(last, last).mul_(state["trusted.sharpness"])).exp_()
+        near = near.sub_(torch.linalg.vecdot(last, last).mul_(state["trusted.sharpness"])).clamp_(max=0).exp_()
         plain = torch.addmm(state["trusted.bias"], state["trusted.dual"], near)
         for number, view in enumerate(views[:-1] or views):
             plain.addmm_(state[f"trusted.weight{number}"], view.T)
@@ -51,7 +51,7 @@ class TrustedHead:
         base, evidence = scores, [scores, plain]
         weights = _pool(evidence, true, [1, 0])
         pool = F.pad(weights, (0, 1)).repeat(classes + 1, 1)
-        if members is not None and local is not None:
+        if given is not None and members is not None and local is not None:
             # P(given | true), counted on the trusted rows and drawn towards the anchors' matrix.
             counts = 2 * state["noisy.transition"].T + members[:-1] @ onehot
             left_out = ((counts[given] - onehot).clamp(min=1e-8) / (counts.sum(0) - onehot)).log()
@@ -63,7 +63,7 @@ class TrustedHead:
             table[:-1] += weights[4] * (counts / counts.sum(0)).log()
             table.diagonal().add_(3 * weights[5])
             state["trusted.table"], state["trusted.members"] = table, members
-            wrong = (given != true).to(scores)
+            wrong = true.ne(given).to(scores)
             state["trusted.doubt"] = ramp((members @ wrong + wrong.mean()) / (members.sum(1) + 1), 0, 0.3)[:, None]
         right_before, right = ((z.argmax(1) == true).to(scores) for z in (base, torch.stack(evidence, 2) @ weights))
         # The share of the noisy head's errors that pooling removes, less what luck could explain.

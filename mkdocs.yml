@@ -1,0 +1,20 @@
+site_name: labelnoise_toolkit
+theme: readthedocs
+nav:
+  - Choosing a method: index.md
+  - Loops and frameworks: loops.md
+  - Noise injection: noise.md
+  - Methods: methods.md
+  - Benchmarks: benchmarks.md
+  - Architecture: architecture.md
+  - API reference: api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            heading_level: 3
