@@ -64,7 +64,7 @@ def patched(changes: dict[str, Any], columns: int = 3) -> Method:
 
 
 NO_PULL = {"dials._PULL": 0.0, "dials._TRUSTING_PULL": 0.0}
-NO_OWN = {"dials._OWN_SHARE": 0.01, "dials._LOW_OWN_SHARE": 0.01}
+NO_OWN = {"dials._OWN_SHARE": 0.01, "dials._TRUSTING_OWN_SHARE": 0.01}
 VARIANTS: dict[str, Method] = {
     "default": bank,
     "meta_step_added": partial(bank, wrap=WithMetaStep),

@@ -46,9 +46,15 @@ def steps(rows: int, epochs: int) -> int:
 
 
 def train(
-    model: nn.Module, criterion: Callable[..., Tensor], x: Tensor, y: Tensor, epochs: int, augment: bool = False
+    model: nn.Module,
+    criterion: Callable[..., Tensor],
+    x: Tensor,
+    y: Tensor,
+    epochs: int,
+    augment: bool = False,
+    lr: float = 2e-3,
 ) -> nn.Module:
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps(len(x), epochs))
     model.train()
     for _ in trange(epochs, disable=None, leave=False):

@@ -29,4 +29,5 @@ for epoch in range(30):
 
 if distributed.get_rank() == 0:
     print(f"test accuracy: {(model.module(images[1300:]).argmax(1) == truth[1300:]).float().mean():.1%}")
+distributed.barrier()  # no rank leaves while another is still at work
 distributed.destroy_process_group()

@@ -22,5 +22,5 @@ epochs = max((args.epochs - 2) // 2, 1)
 report("then ImportanceReweight", train(model, lt.ImportanceReweight(T), x, y, epochs), *test)
 
 revision = lt.TRevision(T)
-report("then TRevision", train(model, revision, x, y, epochs), *test)
+report("then TRevision", train(model, revision, x, y, epochs, lr=2e-4), *test)  # a gentle last stage
 print(f"error of the revised matrix: {lt.transition_error(revision.transition, hidden):.3f}")

@@ -30,6 +30,7 @@ class Batch:
     index: Any
     learning: bool
     checked: bool
+    autocast: tuple[str, torch.dtype] | None
 
 
 class Criterion(nn.Module):
@@ -69,7 +70,7 @@ class Criterion(nn.Module):
             self._move(device)
         if not len(batch.target) and not (batch.learning and world_size() > 1):
             return batch.logits.sum(1) if self.reduction == "none" else batch.logits.sum()
-        with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
+        with torch.autocast(device.type, enabled=False) if batch.autocast else nullcontext():
             losses, unlabelled_count = self._losses(batch)
         if batch.learning:
             self.step += 1
@@ -118,7 +119,9 @@ class Criterion(nn.Module):
         if checked:
             check_range(target, classes, "target")
         logits = output if output.element_size() >= 4 else output.float()
-        return Batch(logits, output, target, inputs, index, self.training and torch.is_grad_enabled(), checked)
+        kind, learning = output.device.type, self.training and torch.is_grad_enabled()
+        autocast = (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
+        return Batch(logits, output, target, inputs, index, learning, checked, autocast)
 
     def _class_source(self) -> str:
         return "the criterion's state"

@@ -70,7 +70,9 @@ def ordered_batches(loader: Any, *, indexed_may_shuffle: bool = False) -> Iterab
     return loader
 
 
-def predict_probs(model: nn.Module, loader: Iterable[Any] | Dataset[Any], *, progress: bool = True) -> NDArray[np.float32]:
+def predict_probs(
+    model: nn.Module, loader: Iterable[Any] | Dataset[Any], *, progress: bool = True
+) -> NDArray[np.float32]:
     """The model's class probabilities for each row of a loader, in order. The model's modes are kept.
 
     Args:

@@ -61,6 +61,7 @@ def main():
         run(kind, mlp(), wraps[0], lambda step: BATCH if step % 3 == 2 else 1)  # a rank with no rows
     with pytest.raises(ValueError, match="one process"):
         setup("published bank")
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -145,6 +145,7 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing():
         (build("bank", model, None, y), state, "trusted rows"),
         (build("published bank", model, trusted, y), state, "not from"),
         (build("net", model, trusted, y), state, "not from"),
+        (build("bank", mlp(hidden=8), trusted, y), state, "does not fit this model"),
         (criterion, {**state, "format_version": torch.tensor(2)}, "version 2"),
         (criterion, {key: value for key, value in state.items() if key != "bank"}, "missing"),
         (criterion, model.state_dict(), "not a criterion"),

@@ -90,6 +90,7 @@ def test_trainer_in_warm_up_is_the_plain_trainer_with_accumulation(hugging_face)
     ours = hugging_face("bank", warmup_steps=99)
     ours.train()
     theirs = hugging_face("plain")  # building one reseeds torch
+    theirs.model_accepts_loss_kwargs = False  # else it takes BERT's loss as already divided by the accumulation
     theirs.train()
     assert_same(ours.model.state_dict(), theirs.model.state_dict(), 1e-6)
 

@@ -82,7 +82,7 @@ def test_held_out_predictions_equal_those_of_refitting_without_the_row():
     plain_part, local_part = TrustedHead({"noisy.classwise": torch.tensor(0.0)})._regress(views, onehot, same.double())
     early, last = (view - view.mean(0) for view in views)
     gaussian = (-torch.cdist(last, last).square() / 2 / last.square().sum(1).mean()).exp()
-    terms = gaussian + 0.7 * early @ early.T / early.square().sum(1).mean(), gaussian * same
+    terms = gaussian + 1.5 * early @ early.T / early.square().sum(1).mean(), gaussian * same
     for row in range(12):
         rest = torch.arange(12) != row
         dual = 5 * torch.linalg.solve(sum(terms)[rest][:, rest] + 0.5 * torch.eye(11), onehot[rest] - 1 / 3)

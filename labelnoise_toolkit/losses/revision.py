@@ -69,7 +69,12 @@ class TRevision(ImportanceReweight):
         cells = predicted.clamp(max=self._classes - 1), given.long().clamp(min=0)
         pairs.index_put_(cells, anchors.to(pairs), accumulate=True)
         posterior = pairs + self.prior_rows * state["start"]
-        revised = posterior / posterior.sum(1, keepdim=True)
+        rows = posterior.sum(1, keepdim=True)
+        slack = posterior / rows - state["start"]
+        # The James-Stein rule drops the part of the slack that sampling error explains, so a good start survives.
+        chance = (1 - (posterior / rows).square().sum(1, keepdim=True)) * pairs.sum(1, keepdim=True) / rows.square()
+        kept = (1 - chance / slack.square().sum(1, keepdim=True).clamp(min=1e-12)).clamp(0, 1)
+        revised = state["start"] * (1 - kept) + kept * posterior / rows
         # Anchors whose commonest label is neither their class nor the start's are the model's mistake, not noise.
         commonest = revised.argmax(1)
         sound = (commonest == torch.arange(len(pairs), device=pairs.device)) | (commonest == state["start"].argmax(1))

@@ -60,6 +60,7 @@ class MetaCriterion(Criterion):
             return plain, False
         if batch.learning:
             self._check_batch(batch)
+            self._reader.autocast = batch.autocast
             if not self._ready:
                 self._check_setup(batch)
             losses = self._method.losses(batch, self.step) if self.step >= self.warmup_steps else None
@@ -97,6 +98,7 @@ class MetaCriterion(Criterion):
         saved, own = int(state["trusted_count"]), int(self._state["trusted_count"])
         if saved != own:
             raise ValueError(f"The state was learned with {saved} trusted rows, not {own}. Pass the same trusted set.")
+        self._encoder.check_saved(state)
 
 
 def _warn_of_training_in_eval_mode(_: Tensor) -> None:

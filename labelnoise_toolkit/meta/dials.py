@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from .noisy_head import ramp
 
-_OWN_SHARE, _LOW_OWN_SHARE = 0.6, 0.3
+_OWN_SHARE, _TRUSTING_OWN_SHARE = 0.55, 0.3
 _GIVEN_SHARE = 0.4
 _PULL, _TRUSTING_PULL = 2.5, 1.0
 
@@ -17,20 +17,19 @@ def update_trust(state: dict[str, Tensor]) -> None:
     state["trust"] = now.maximum(state.get("trust", now).lerp(now, 0.3))
 
 
-def set_dials(state: dict[str, Tensor], classes: int, averaged: bool) -> None:
+def set_dials(state: dict[str, Tensor], classes: int) -> None:
     """Store a row of five dials for each given label, and a last row for unlabelled rows.
 
     The dials are the share of the model's own prediction in the soft label, the share of the given label in the
     target, the weight of the pull towards the soft label, the trust in the trusted head, and the belief in a rare
-    label. The own share is high only where labels are ``averaged`` over visits, which damps its feedback.
+    label.
     """
     noisy = ramp(state["noisy.rate"], 0, 0.05)
     # Where the surest rows are clean, the others may be hard rather than wrong, so more is asked of the head.
     able = ramp(state["noisy.accuracy"] + 0.04 * state["noisy.classwise"], 0.74, 0.82)
     trust = state["trust"] * state["trusted.covered"] if "trust" in state else noisy.new_zeros(classes + 1, 1)
 
-    own_share = 1 - (1 - (_OWN_SHARE if averaged else _LOW_OWN_SHARE)) * able
-    own_share = own_share.lerp(noisy.new_tensor(_LOW_OWN_SHARE), trust)
+    own_share = (1 - (1 - _OWN_SHARE) * able).lerp(noisy.new_tensor(_TRUSTING_OWN_SHARE), trust)
     given_share = (1 - (1 - _GIVEN_SHARE) * able * noisy).repeat(classes + 1, 1)
     own_share[-1].clamp_(max=0.8)  # an unlabelled row has nothing else to learn from
     given_share[-1] = 0

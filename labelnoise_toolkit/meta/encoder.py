@@ -25,6 +25,12 @@ class SlowEncoder:
     def _tensors(self) -> dict[str, Tensor]:
         return {f"encoder.{k}": v for k, v in (*self.model.named_parameters(), *self.model.named_buffers())}
 
+    def check_saved(self, state: dict[str, Tensor]) -> None:
+        shapes = {key: value.shape for key, value in self._tensors().items()}
+        for key, value in state.items():
+            if key.startswith("encoder.") and shapes.get(key) != value.shape:
+                raise ValueError(f"The saved {key} does not fit this model. Use the model that it was saved with.")
+
     def read(self, batch: Batch) -> list[Tensor]:
         if "encoder_count" not in self.state:
             sharded = any(
@@ -38,12 +44,7 @@ class SlowEncoder:
         return self.compute(batch.inputs)[0]
 
     def compute(self, inputs: Any) -> tuple[list[Tensor], Tensor]:
-        stand_ins = {}
-        for key, value in self._tensors().items():
-            if key in self.state:
-                if self.state[key].shape != value.shape:
-                    raise ValueError(f"The saved {key} does not fit the model. Use the model that it was saved with.")
-                stand_ins[value] = self.state[key].to(value)
+        stand_ins = {value: self.state[key].to(value) for key, value in self._tensors().items() if key in self.state}
         with borrowed(self.model, stand_ins):
             return self.reader.compute(inputs)
 

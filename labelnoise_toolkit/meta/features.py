@@ -1,5 +1,6 @@
 """Find a model's feature layers and read their inputs."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,7 @@ class FeatureReader:
             raise ValueError(f"The model has no layer {head!r}. Name one of its layers, such as {list(modules)[-3:]}.")
         self.model, self._head = model, head
         self._names: list[str] | None = None
+        self.autocast: tuple[str, torch.dtype] | None = None  # as the user's loop has it
 
     def compute(self, inputs: Any) -> tuple[list[Tensor], Tensor]:
         """The views and logits of any inputs, in eval mode."""
@@ -55,7 +57,9 @@ class FeatureReader:
 
         handles = [self.model.get_submodule(name).register_forward_hook(partial(tap, name)) for name in names]
         try:
-            with evaluating(self.model), torch.compiler.set_stance("force_eager"):
+            # Casts cached under no_grad would cut the gradient of a later pass in the user's autocast block.
+            precision = torch.autocast(*self.autocast, cache_enabled=False) if self.autocast else nullcontext()
+            with evaluating(self.model), precision, torch.compiler.set_stance("force_eager"):
                 logits = call(self.model, inputs)
         finally:
             for handle in handles:

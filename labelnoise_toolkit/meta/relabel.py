@@ -160,7 +160,7 @@ class Relabeller:
         self.encoder.refresh(step)
         if self.trusted is not None and self._refit_trusted(self.trusted, max(batch_size, 32), classes):
             update_trust(self.state)
-        set_dials(self.state, classes, averaged=self.table is not None)
+        set_dials(self.state, classes)
 
     def _refit_trusted(self, trusted: TrustedSet, batch_size: int, classes: int) -> bool:
         like, parts = self.state["recent.x"], []

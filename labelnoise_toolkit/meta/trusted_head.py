@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from .noisy_head import ramp
 
-_LINEAR_SHARE = 0.7
+_LINEAR_SHARE = 1.5
 _NUGGET = 0.2
 _PRIOR_PRECISION = 3.0
 _TO_LOGITS = 5.0  # brings a regression on one-hot labels to the scale of logits, where one prior suits all sources
