@@ -77,4 +77,4 @@ VARIANTS: dict[str, Method] = {
 }
 
 if __name__ == "__main__":
-    main(VARIANTS, __doc__, ["uniform 40%", "uniform 80%", "feature 40%"], seeds=1)
+    main(VARIANTS, __doc__)

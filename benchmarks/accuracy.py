@@ -102,12 +102,12 @@ METHODS: dict[str, Method] = {
 }
 
 
-def main(methods: dict[str, Method], description: str | None, noises: list[str], seeds: int) -> None:
+def main(methods: dict[str, Method], description: str | None) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, nargs="?", default="data", help="the data folder; downloads go there")
     parser.add_argument("--methods", nargs="+", choices=methods, default=list(methods))
-    parser.add_argument("--noise", nargs="+", choices=NOISE, default=noises)
-    parser.add_argument("--seeds", type=int, default=seeds)
+    parser.add_argument("--noise", nargs="+", choices=NOISE, default=["uniform 40%", "uniform 80%", "feature 40%"])
+    parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
     print("| method |", " | ".join(args.noise), "|\n|" + "---|" * (len(args.noise) + 1))
     for name in args.methods:
@@ -124,4 +124,4 @@ def main(methods: dict[str, Method], description: str | None, noises: list[str],
 
 
 if __name__ == "__main__":
-    main(METHODS, __doc__, list(NOISE)[:4], seeds=2)
+    main(METHODS, __doc__)

@@ -33,15 +33,20 @@ class SlowEncoder:
 
     def read(self, batch: Batch) -> list[Tensor]:
         if "encoder_count" not in self.state:
-            sharded = any(
-                hasattr(module, "reshard") or hasattr(module, "_flat_param") for module in self.model.modules()
-            )
-            for key, value in {} if sharded else self._tensors().items():
-                if value.requires_grad or not isinstance(value, torch.nn.Parameter):
-                    copy = value.detach().clone()
-                    self.state[key] = from_first_rank(copy.float() if _is_half(copy) else copy)
-            self.state["encoder_count"] = torch.tensor(0)
+            self._start()
         return self.compute(batch.inputs)[0]
+
+    def _start(self) -> None:
+        self.state["encoder_count"] = torch.tensor(0)
+        modules = list(self.model.modules())
+        if any(hasattr(module, "reshard") or hasattr(module, "_flat_param") for module in modules):
+            return
+        # A buffer that is not saved is a cache, which may change its shape.
+        caches = {module._buffers.get(name) for module in modules for name in module._non_persistent_buffers_set}
+        for key, value in self._tensors().items():
+            if value.requires_grad or not (isinstance(value, torch.nn.Parameter) or value in caches):
+                half = value.is_floating_point() and value.element_size() < 4
+                self.state[key] = from_first_rank(value.detach().float() if half else value.detach().clone())
 
     def compute(self, inputs: Any) -> tuple[list[Tensor], Tensor]:
         stand_ins = {value: self.state[key].to(value) for key, value in self._tensors().items() if key in self.state}
@@ -58,7 +63,3 @@ class SlowEncoder:
                 old = self.state[key]
                 new = from_first_rank(old.lerp(value.detach().to(old), share))
                 self.state[key] = new.where(new.isfinite(), old)
-
-
-def _is_half(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() < 4

@@ -65,10 +65,15 @@ class TrustedHead:
             state["trusted.table"], state["trusted.members"] = table, members
             wrong = true.ne(given).to(scores)
             state["trusted.doubt"] = ramp((members @ wrong + wrong.mean()) / (members.sum(1) + 1), 0, 0.3)[:, None]
-        right_before, right = ((z.argmax(1) == true).to(scores) for z in (base, torch.stack(evidence, 2) @ weights))
+        pooled = torch.stack(evidence, 2) @ weights
+        right_before, right = ((z.argmax(1) == true).to(scores) for z in (base, pooled))
         # The share of the noisy head's errors that pooling removes, less what luck could explain.
         change = right - right_before
         gain = (change.sum() - change.abs().sum().sqrt() / 2) / (1 - right_before).sum().clamp(min=1)
+        if given is not None:
+            # Few rows give few errors to count. The log loss is steadier, once calibration and fitting are allowed for.
+            before, after = (F.cross_entropy(z, true, reduction="sum") for z in (base, pooled))
+            gain = gain.maximum((before - after - 3) / (before + 3) - 0.15)
         state["trusted.pool"], state["trusted.gain"], state["trusted.accuracy"] = pool, gain, right.mean()
         # Trusted rows have no say about a class that they lack.
         state["trusted.covered"] = F.pad(onehot.amax(0), (0, 1), value=1)[:, None]
