@@ -106,7 +106,7 @@ def main(methods: dict[str, Method], description: str | None) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, nargs="?", default="data", help="the data folder; downloads go there")
     parser.add_argument("--methods", nargs="+", choices=methods, default=list(methods))
-    parser.add_argument("--noise", nargs="+", choices=NOISE, default=["uniform 40%", "uniform 80%", "feature 40%"])
+    parser.add_argument("--noise", nargs="+", choices=NOISE, default=["uniform 80%", "feature 40%"])
     parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
     print("| method |", " | ".join(args.noise), "|\n|" + "---|" * (len(args.noise) + 1))

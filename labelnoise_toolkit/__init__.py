@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from .audit import Suspects as Suspects
     from .audit import rank_suspects as rank_suspects
+    from .audit import rows_to_verify as rows_to_verify
     from .classifier import NoisyLabelClassifier as NoisyLabelClassifier
     from .data import IndexedDataset as IndexedDataset
     from .data import predict_probs as predict_probs
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from .transition.matrix import transition_error as transition_error
 
 _MODULES = {
-    "audit": "Suspects rank_suspects",
+    "audit": "Suspects rank_suspects rows_to_verify",
     "classifier": "NoisyLabelClassifier",
     "data": "IndexedDataset predict_probs",
     "losses.correction": "ForwardCorrection ImportanceReweight",

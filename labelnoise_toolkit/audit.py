@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arrays import UNLABELLED, as_labels, as_probs, encode
+from ._arrays import UNLABELLED, as_features, as_labels, as_probs, check_count, encode
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +79,27 @@ def rank_suspects(probs: Any, labels: Any, *, classes: Any = None) -> Suspects:
         raise ValueError("No row has a label, so none can be wrong. Pass the given labels.")
     given, names = encode(array[rows], classes, probs.shape[1])
     return suspects_table(rows, given, probs.argmax(1)[rows], probs[rows, given], names)
+
+
+def rows_to_verify(features: Any, budget: int, *, random_state: int | None = None) -> NDArray[np.intp]:
+    """Rows worth verifying as a trusted set: the most typical row of each of ``budget`` k-means clusters.
+
+    Args:
+        features: A vector for each row, best a hidden layer of a model after warm-up. Only direction counts.
+        budget: How many rows to choose.
+        random_state: A seed.
+    """
+    from sklearn.cluster import KMeans
+    from sklearn.preprocessing import normalize
+
+    points = normalize(as_features(features, len(features)))
+    if check_count(budget, "budget", 1) > len(points):
+        raise ValueError(f"budget is {budget}, but there are {len(points)} rows. Ask for no more than that.")
+    means = KMeans(budget, n_init=1, max_iter=15, random_state=random_state).fit(points)
+    order = np.argsort(np.linalg.norm(points - means.cluster_centers_[means.labels_], axis=1))
+    typical = np.unique(means.labels_[order], return_index=True)[1]
+    spare = np.delete(order, typical)[: budget - len(typical)]  # duplicate rows can leave clusters empty
+    return np.sort(np.concatenate([order[typical], spare]))
 
 
 def suspects_table(

@@ -26,6 +26,14 @@ def test_labels_stay_text_in_a_csv(tmp_path):
         assert {row["given"] for row in csv.DictReader(file)} == {NAMES[0], "'" + NAMES[1], NAMES[2]}
 
 
+def test_rows_to_verify_cover_every_cluster():
+    site = np.repeat(np.arange(4), [200, 50, 5, 5])
+    points = np.eye(4)[site] + 0.01 * np.random.default_rng(0).normal(size=(260, 4))
+    assert site[lt.rows_to_verify(points, 4, random_state=0)].tolist() == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match="260 rows"):
+        lt.rows_to_verify(points, 300)
+
+
 def test_logits_are_refused():
     with pytest.raises(ValueError, match="softmax"):
         lt.rank_suspects(np.log(PROBS), [0, 1, 2, 1])
