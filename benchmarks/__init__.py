@@ -1,1 +1,1 @@
-"""Accuracy, safety and speed measurements. Run them from the repository's root, as ``python -m benchmarks.speed``."""
+"""Accuracy and cost measurements. Run ``python -m benchmarks --help`` from the repository's root."""

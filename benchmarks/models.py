@@ -1,34 +1,97 @@
 """The models that the benchmarks train."""
 
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
+from .settings import Settings
 
-def mlp(width: int, classes: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Flatten(), nn.Linear(width, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, classes)
-    )
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Shape = Sequence[int]
 
 
-def conv_net(classes: int) -> nn.Module:
-    """The thesis's eight layers at about a quarter of their width, for 32 x 32 colour images."""
+def mlp(shape: Shape, classes: int) -> nn.Module:
+    hidden = nn.Linear(math.prod(shape), 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, classes))
+
+
+def small_conv(shape: Shape, classes: int) -> nn.Module:
+    """Three convolutions that shrink the image early, so that a CPU trains them in a minute."""
+    layers: list[nn.Module] = [nn.Conv2d(shape[0], 32, 4, 2, 1, bias=False), nn.MaxPool2d(2), *_activation(32)]
+    layers += [nn.Conv2d(32, 48, 3, padding=1, bias=False), nn.MaxPool2d(2), *_activation(48)]
+    layers += [nn.Conv2d(48, 64, 3, padding=1, bias=False), *_activation(64), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(64 * (shape[1] // 8) ** 2, 128), nn.ReLU(), nn.Linear(128, classes))
+
+
+def thesis_cifar(shape: Shape, classes: int, widths: Sequence[int] = (64, 128, 196)) -> nn.Module:
+    """The thesis's six convolutions and two fully connected layers."""
     layers: list[nn.Module] = []
-    for number, (before, after) in enumerate(pairwise([3, 16, 16, 32, 32, 64, 64])):
-        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()]
-        layers += [nn.MaxPool2d(2)] * (number % 2)
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 256), nn.ReLU(), nn.Linear(256, classes))
+    for before, after in pairwise([shape[0], *widths]):
+        for convolution in (nn.Conv2d(before, after, 3, padding=1), nn.Conv2d(after, after, 3, padding=1)):
+            nn.init.kaiming_normal_(convolution.weight, mode="fan_out")
+            layers += [convolution, *_activation(after)]
+        layers.append(nn.MaxPool2d(2))
+    hidden = nn.Linear(widths[-1] * (shape[1] // 8) ** 2, 256), nn.BatchNorm1d(256), nn.ReLU()
+    return nn.Sequential(*layers, nn.Flatten(), *hidden, nn.Linear(256, classes))
 
 
-class TokenModel(nn.Module):
-    """Two transformer or LSTM layers of width 128 over a vocabulary of 2,000."""
+def thesis_fashion(shape: Shape, classes: int) -> nn.Module:
+    layers = nn.Conv2d(shape[0], 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
+    hidden = nn.Dropout(0.25), nn.Linear(64 * (shape[1] // 2 - 2) ** 2, 128), nn.ReLU(), nn.Dropout(0.5)
+    return nn.Sequential(*layers, *hidden, nn.Linear(128, classes))
 
-    def __init__(self, classes: int, recurrent: bool) -> None:
+
+class Residual(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
         super().__init__()
-        self.embed, self.head = nn.Embedding(2000, 128), nn.Linear(128, classes)
-        block = nn.TransformerEncoderLayer(128, 4, 512, dropout=0, batch_first=True)
-        self.body = nn.LSTM(128, 128, 2, batch_first=True) if recurrent else nn.TransformerEncoder(block, 2)
+        first = nn.Conv2d(before, after, 3, 1 if before == after else 2, 1, bias=False)
+        second = nn.Conv2d(after, after, 3, padding=1, bias=False)
+        self.body = nn.Sequential(first, *_activation(after), second, nn.BatchNorm2d(after))
+        self.skip = nn.Sequential()
+        if before != after:
+            self.skip.extend([nn.Conv2d(before, after, 1, 2, bias=False), nn.BatchNorm2d(after)])
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        states = self.body(self.embed(tokens))
-        return self.head((states[0] if isinstance(states, tuple) else states).mean(1))
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.body(x) + self.skip(x)).relu()
+
+
+def resnet(shape: Shape, classes: int, width: int, stages: Sequence[int]) -> nn.Module:
+    """A ResNet for small images: no stride or pooling in the stem."""
+    widths = [width, *(width * 2**stage for stage, blocks in enumerate(stages) for _ in range(blocks))]
+    stem = nn.Conv2d(shape[0], width, 3, padding=1, bias=False), *_activation(width)
+    blocks = (Residual(before, after) for before, after in pairwise(widths))
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes))
+
+
+def _activation(width: int) -> tuple[nn.Module, nn.Module]:
+    return nn.BatchNorm2d(width), nn.ReLU(inplace=True)
+
+
+MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
+    **{function.__name__: function for function in (mlp, small_conv, thesis_cifar, thesis_fashion)},
+    "cifar_resnet14": partial(resnet, width=16, stages=(2, 2, 2)),
+    "cifar_resnet34": partial(resnet, width=64, stages=(3, 4, 6, 3)),
+}
+
+
+def build(settings: Settings, shape: Shape, classes: int) -> nn.Module:
+    """One of `MODELS`, or any of timm's."""
+    if settings.model in MODELS:
+        model = MODELS[settings.model](shape, classes)
+    else:
+        import timm
+
+        if not timm.is_model(settings.model):
+            raise ValueError(f"There is no model {settings.model!r}. Name one of timm's or of {list(MODELS)}.")
+        model = timm.create_model(settings.model, settings.pretrained, num_classes=classes, in_chans=shape[0])
+    if settings.weights:
+        saved, own = torch.load(settings.weights, "cpu", weights_only=True), model.state_dict()
+        fitting = {key: value for key, value in saved.items() if key in own and value.shape == own[key].shape}
+        if len(fitting) < len(own) / 2:
+            raise ValueError(f"{settings.weights} does not fit {settings.model}. Pass that model's state dict.")
+        model.load_state_dict(fitting, strict=False)
+    return model.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]

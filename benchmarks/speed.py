@@ -14,8 +14,8 @@ from torch.utils.data import TensorDataset
 
 import labelnoise_toolkit as lt
 
-from .models import TokenModel, conv_net, mlp
-from .peers import TextbookMSLG
+from .models import DEVICE, mlp, thesis_cifar
+from .textbook import TextbookMSLG
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DEFAULTS, LOOK_AHEAD, MATRIX = ("bank", "net"), ("published", "textbook"), ("forward", "reweight", "revision")

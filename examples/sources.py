@@ -14,6 +14,7 @@ from torch import Tensor
 
 FASHION_CLASSES = ["T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]
 CIFAR_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+CIFAR_MEAN, CIFAR_STD = 0.47, 0.25
 FASHION_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
 FASHION_MD5 = {
     "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
@@ -63,7 +64,7 @@ def cifar10(folder: Path, train: bool) -> tuple[Tensor, Tensor]:
         with tarfile.open(fetch(folder, *CIFAR)) as archive:
             archive.extractall(folder, filter="data")
     records = torch.from_numpy(np.concatenate([np.fromfile(path, np.uint8) for path in paths])).view(-1, 3073)
-    return (records[:, 1:].reshape(-1, 3, 32, 32) / 255 - 0.47) / 0.25, records[:, 0].long()
+    return (records[:, 1:].reshape(-1, 3, 32, 32) / 255 - CIFAR_MEAN) / CIFAR_STD, records[:, 0].long()
 
 
 def cifar10n(folder: Path, name: str = "worse_label") -> Tensor:
