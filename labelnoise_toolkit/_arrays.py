@@ -59,9 +59,13 @@ def encode(labels: NDArray[Any], classes: Any = None, count: int | None = None) 
             )
         return labels.astype(np.int64, copy=False), np.arange(count)
     if classes is None:
-        if labels.dtype.kind in "iu" and labels.min() >= 0 and labels.max() < len(labels):
-            present = np.bincount(labels.astype(np.int64, copy=False)) > 0  # no sort
-            codes, names = (present.cumsum() - 1)[labels], np.flatnonzero(present).astype(labels.dtype)
+        if labels.dtype.kind in "iu" and labels.min() >= 0 and (top := int(labels.max())) < len(labels):
+            codes = labels.astype(np.int64, copy=False)
+            present = np.bincount(codes[: 2**16], minlength=top + 1) > 0  # the first rows mostly show every class
+            if not present.all():
+                present = np.bincount(codes) > 0
+                codes = (present.cumsum() - 1)[codes]
+            names = np.flatnonzero(present).astype(labels.dtype)
         else:
             names, codes = np.unique(labels, return_inverse=True)
     else:

@@ -43,10 +43,11 @@ class Noiser(ABC):
         true, names = encode(array, self.classes, self._class_count(probs))
         if len(names) < 2:
             raise ValueError("The labels hold one class, so there is none to flip to. Pass classes= with all of them.")
+        true = true.astype(np.min_scalar_type(len(names)))  # a copy, and mostly an eighth of the memory to pass over
         noisy = self._flip(true, len(names), self._generator(), features, probs)
-        mask = noisy != true
-        result = _like(labels, names[noisy])
-        self.flip_mask_, self.classes_, self._pairs = mask, names, (true.copy(), noisy)
+        numbered = np.array_equal(names, np.arange(len(names)))
+        result = _like(labels, noisy.astype(names.dtype) if numbered else names[noisy])
+        self.flip_mask_, self.classes_, self._pairs = noisy != true, names, (true, noisy)
         return result
 
     @property
@@ -66,7 +67,7 @@ class Noiser(ABC):
     def _flip(
         self, true: NDArray[Any], classes: int, rng: np.random.Generator, features: Any, probs: Any
     ) -> NDArray[Any]:
-        """Noisy class numbers for true ones."""
+        """Noisy class numbers for true ones, which come in the smallest type that holds ``classes``."""
 
 
 def flip_budget(rate: float, rows: int) -> int:

@@ -9,6 +9,9 @@ from .._arrays import check_fraction
 from ..transition.matrix import check_transition
 from .base import Noiser, RandomState, flip_budget
 
+_BITS = 40  # probabilities are exact to this many
+_BLOCK = 2**16  # rows that stay in the cache
+
 
 class UniformNoiser(Noiser):
     """Move exactly ``floor(rate * N)`` random rows, each to one of the other classes at random.
@@ -33,14 +36,14 @@ class UniformNoiser(Noiser):
     ) -> NDArray[Any]:
         budget = flip_budget(self.rate, len(true))
         # Coin flips and a small random repair give a uniform subset of exact size, without a shuffle's cache misses.
-        chosen = rng.random(len(true), dtype=np.float32) < self.rate
+        chosen = _random_shorts(rng, len(true)) < min(round(self.rate * 2**16), 2**16 - 1)
         excess = np.count_nonzero(chosen) - budget
-        chosen[rng.choice(np.flatnonzero(chosen == (excess > 0)), abs(excess), replace=False)] = excess < 0
-        rows = np.flatnonzero(chosen)
-        others = rng.integers(classes - 1, size=budget, dtype=np.int32)
-        noisy = true.copy()
-        noisy[rows] = others + (others >= true[rows])
-        return noisy
+        candidates = np.flatnonzero(chosen if excess > 0 else ~chosen)
+        chosen[rng.choice(candidates, abs(excess), replace=False)] = excess < 0
+        others = rng.integers(classes - 1, size=len(true), dtype=np.promote_types(true.dtype, np.uint16))
+        others = others.astype(true.dtype)
+        others += others >= true
+        return true ^ (others ^ true) * chosen  # numpy's where() branches, and a random mask defeats the predictor
 
 
 class ClassDependentNoiser(Noiser):
@@ -65,11 +68,25 @@ class ClassDependentNoiser(Noiser):
     def _flip(
         self, true: NDArray[Any], classes: int, rng: np.random.Generator, features: Any, probs: Any
     ) -> NDArray[Any]:
-        # One multinomial draw a class, shuffled, has the law of independent draws and needs no search per row.
-        small = np.min_scalar_type(classes)
-        names = np.arange(classes, dtype=small)
-        counts = rng.multinomial(np.bincount(true, minlength=classes), self.T)
-        drawn = np.concatenate([rng.permutation(np.repeat(np.arange(classes), row)).astype(small) for row in counts])
-        noisy = np.empty_like(drawn)
-        noisy[np.argsort(names[true], kind="stable")] = drawn
-        return noisy.astype(np.int64)
+        # Each class's cumulative probabilities, as whole numbers, lie end to end. A row's label is where a random point
+        # falls among them. Its leading bits nearly always decide that, so a table of those spares most rows the search.
+        ends = self.T.cumsum(1)
+        edges = ((ends / ends[:, -1:] * 2**_BITS).astype(np.int64) + (np.arange(classes)[:, None] << _BITS)).ravel()
+        leading = min((len(true) // classes // 64).bit_length(), 12)
+        rest = _BITS - leading
+        starts = np.arange(classes << leading) << rest
+        first, last = (edges.searchsorted(points, "right") for points in (starts, starts + (2**rest - 1)))
+        table, noisy = np.where(first == last, first % classes, classes).astype(true.dtype), np.empty_like(true)
+        for block in (slice(start, start + _BLOCK) for start in range(0, len(true), _BLOCK)):
+            cells = true[block].astype(np.int64) << leading
+            cells += _random_shorts(rng, len(cells)) & (2**leading - 1)
+            labels = table.take(cells, out=noisy[block], mode="clip")
+            undecided = np.flatnonzero(labels == classes)
+            points = starts[cells[undecided]] + rng.integers(2**rest, size=len(undecided))
+            labels[undecided] = edges.searchsorted(points, "right") % classes
+        return noisy
+
+
+def _random_shorts(rng: np.random.Generator, count: int) -> NDArray[np.uint16]:
+    """Four from each draw."""
+    return rng.integers(2**64, size=count // 4 + 1, dtype=np.uint64).view(np.uint16)[:count]

@@ -31,7 +31,7 @@ def distil(
     settings: "FeatureDependentNoiser", features: Any, true: NDArray[Any], classes: int, seed: int
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The teacher's and the student's logits for every row."""
-    flat, y, model = as_features(features, len(true)), torch.tensor(true), settings.model
+    flat, y, model = as_features(features, len(true)), torch.tensor(true).long(), settings.model
     if model is None:
         scale = flat.std(0)
         x = torch.tensor((flat - flat.mean(0)) / np.where(scale > 0, scale, 1), dtype=torch.float32)

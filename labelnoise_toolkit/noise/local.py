@@ -37,7 +37,7 @@ class LocallyConcentratedNoiser(Noiser):
             raise ValueError("Locally concentrated noise needs the data. Call corrupt(labels, features=X).")
         points = as_features(features, len(true))
         cluster, distance = np.zeros(len(true), np.int64), np.zeros(len(true))
-        for label in np.unique(true):
+        for label in np.unique(true).tolist():
             rows = np.flatnonzero(true == label)
             distinct = len({point.tobytes() for point in points[rows]})
             means = KMeans(min(self.clusters, distinct), n_init=1, random_state=rng.integers(2**31))

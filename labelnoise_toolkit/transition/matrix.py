@@ -35,7 +35,8 @@ def check_transition(T: Any) -> NDArray[np.float64]:
 
 
 def count_pairs(rows: NDArray[Any], columns: NDArray[Any], classes: int) -> NDArray[np.float64]:
-    return np.bincount(rows * classes + columns, minlength=classes**2).reshape(classes, classes).astype(np.float64)
+    pairs = rows.astype(np.int64, copy=False) * classes + columns
+    return np.bincount(pairs, minlength=classes**2).reshape(classes, classes).astype(np.float64)
 
 
 def normalise_counts(counts: NDArray[Any]) -> NDArray[np.float64]:
