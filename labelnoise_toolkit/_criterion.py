@@ -14,7 +14,7 @@ from ._arrays import UNLABELLED
 from ._distributed import world_size
 from ._models import logits_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Reduction = Literal["mean", "sum", "none"]
 _HEADER = ("format_version", "kind", "contents", "step", "classes")
 
@@ -145,6 +145,9 @@ class Criterion(nn.Module):
     def _check_saved(self, state: dict[str, Tensor]) -> None:
         """Raise ValueError if saved state was learned on other data."""
 
+    def _migrate(self, state: dict[str, Tensor], version: int) -> None:
+        """Bring saved state up to today's format, by replacing its entries."""
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         header = FORMAT_VERSION, _digest(self._kind()), _digest(*self._state), self.step, self._classes
         destination.update({prefix + key: torch.tensor(value) for key, value in zip(_HEADER, header)})
@@ -160,8 +163,8 @@ class Criterion(nn.Module):
         if not set(_HEADER) <= set(state):
             raise ValueError("This is not a criterion's saved state. Pass all of what criterion.state_dict() gave.")
         version, kind, contents, step, classes = (int(state.pop(key)) for key in _HEADER)
-        if version != FORMAT_VERSION:
-            raise ValueError(f"The state has format version {version}, not {FORMAT_VERSION}. Upgrade the toolkit.")
+        if not 1 <= version <= FORMAT_VERSION:
+            raise ValueError(f"The state has format version {version}, not 1 to {FORMAT_VERSION}. Upgrade the toolkit.")
         if kind != _digest(self._kind()):
             raise ValueError(f"The state is not from a {self._kind()}. Build the criterion as it was when saved.")
         if contents != _digest(*state):
@@ -169,6 +172,7 @@ class Criterion(nn.Module):
         if self._classes and classes and classes != self._classes:
             raise ValueError(f"The state has {classes} classes, not {self._classes}. Load one saved on this data.")
         self._check_saved(state)
+        self._migrate(state, version)
         device = self._device or torch.device("cpu")
         loaded = {key: value.detach().to(self._home(key, device), copy=True) for key, value in state.items()}
         self._state.clear()

@@ -9,6 +9,10 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
 def gather_rows(tensors: list[Tensor]) -> tuple[list[Tensor], slice]:
     """Join each tensor's rows across ranks, and say which rows are this rank's. Batches may differ in size."""
     ranks = world_size()
@@ -16,7 +20,7 @@ def gather_rows(tensors: list[Tensor]) -> tuple[list[Tensor], slice]:
         return tensors, slice(None)
     rows = len(tensors[0])
     counts = torch.zeros(ranks, dtype=torch.long, device=tensors[0].device)
-    counts[dist.get_rank()] = rows
+    counts[rank()] = rows
     dist.all_reduce(counts)
     sizes = counts.tolist()
     joined = []
@@ -25,7 +29,7 @@ def gather_rows(tensors: list[Tensor]) -> tuple[list[Tensor], slice]:
         parts = [torch.empty_like(padded) for _ in sizes]
         dist.all_gather(parts, padded)
         joined.append(torch.cat([part[:size] for part, size in zip(parts, sizes)]))
-    start = sum(sizes[: dist.get_rank()])
+    start = sum(sizes[: rank()])
     return joined, slice(start, start + rows)
 
 

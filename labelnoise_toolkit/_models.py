@@ -53,7 +53,8 @@ def to_model(inputs: Any, model: nn.Module) -> Any:
     weight = next((p for p in model.parameters() if p.is_floating_point()), None)
     if weight is None:
         return inputs
-    return map_tensors(lambda t: t.to(weight.device, weight.dtype if t.is_floating_point() else None), inputs)
+    device, dtype, early = weight.device, weight.dtype, weight.is_cuda
+    return map_tensors(lambda t: t.to(device, dtype if t.is_floating_point() else None, non_blocking=early), inputs)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -66,15 +67,34 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap(inner)
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP holds any of the weights, which then cannot be swapped."""
+    return any(hasattr(module, "reshard") or hasattr(module, "_flat_param") for module in model.modules())
+
+
+def graph_nodes(output: Tensor) -> set[Any]:
+    """The autograd nodes behind a tensor."""
+    seen, stack = set(), [output.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            stack += [parent for parent, _ in node.next_functions]
+    return seen
+
+
 @contextmanager
 def private_rng(seed: int) -> Iterator[None]:
     """Draw from ``seed``, then put torch's global random streams back."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else range(0)
-    with torch.random.fork_rng(devices):
-        torch.default_generator.manual_seed(seed)
-        for device in devices:
-            torch.cuda.default_generators[device].manual_seed(seed)
+    generators = [torch.default_generator, *torch.cuda.default_generators]  # CUDA has none until it is in use
+    states = [generator.get_state() for generator in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
         yield
+    finally:
+        for generator, state in zip(generators, states):
+            generator.set_state(state)
 
 
 @contextmanager

@@ -95,9 +95,11 @@ def rows_to_verify(features: Any, budget: int, *, random_state: int | None = Non
     points = normalize(as_features(features, len(features)))
     if check_count(budget, "budget", 1) > len(points):
         raise ValueError(f"budget is {budget}, but there are {len(points)} rows. Ask for no more than that.")
-    means = KMeans(budget, n_init=1, max_iter=15, random_state=random_state).fit(points)
-    order = np.argsort(np.linalg.norm(points - means.cluster_centers_[means.labels_], axis=1))
-    typical = np.unique(means.labels_[order], return_index=True)[1]
+    sample = np.sort(np.random.default_rng(random_state).permutation(len(points))[: 100 * budget])  # ample for centres
+    means = KMeans(budget, n_init=1, max_iter=15, random_state=random_state).fit(points[sample])
+    clusters = means.predict(points)
+    order = np.argsort(np.linalg.norm(points - means.cluster_centers_[clusters], axis=1))
+    typical = np.unique(clusters[order], return_index=True)[1]
     spare = np.delete(order, typical)[: budget - len(typical)]  # duplicate rows can leave clusters empty
     return np.sort(np.concatenate([order[typical], spare]))
 

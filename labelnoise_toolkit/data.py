@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from tqdm.auto import tqdm
 
 from ._models import call, evaluating, to_model, unwrap
@@ -58,6 +58,8 @@ def split_batch(batch: Any) -> tuple[Any, Any, Any]:
 
 def ordered_batches(loader: Any, *, indexed_may_shuffle: bool = False) -> Iterable[Any]:
     """Batches whose rows come in the dataset's order, all of them."""
+    if type(loader) is TensorDataset:  # slices spare the collation, which costs more than a small model
+        return list(zip(*(tensor.split(256) for tensor in loader.tensors if len(tensor))))
     if isinstance(loader, Dataset):
         return DataLoader(loader, 256)
     if isinstance(loader, DataLoader) and not (indexed_may_shuffle and isinstance(loader.dataset, IndexedDataset)):

@@ -127,11 +127,15 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, stop):
 @pytest.mark.parametrize("kind", ["revision", "elr", *META])
 def test_format_version_1_loads_whole_and_trains_on(kind):
     """The fixture holds each criterion and its model after ``train(*setup(kind), 20, batch=128)``."""
-    saved = torch.load(Path(__file__).with_name("state_v1.pt"), weights_only=True)[kind]
-    model, criterion, x, y = setup(kind)
-    model.load_state_dict(saved["model"])
-    criterion.load_state_dict(saved["criterion"])
-    assert_same(saved["criterion"], criterion.state_dict())
+    fixture = torch.load(Path(__file__).with_name("state_v1.pt"), weights_only=True)
+    (x, _, trusted), y, model = noisy_blobs(), fixture["bank"]["criterion"]["labels"], mlp()
+    criterion, saved = build(kind, model, trusted, y), fixture[kind]["criterion"]
+    model.load_state_dict(fixture[kind]["model"])
+    criterion.load_state_dict(saved)
+    loaded, derived = criterion.state_dict(), {"format_version", "contents", "dials", "noisy.accuracy"}
+    assert_same(*({key: state[key] for key in state.keys() - derived} for state in (saved, loaded)))
+    if "dials" in saved:
+        torch.testing.assert_close(loaded["dials"][:, :5], saved["dials"])
     assert train(model, criterion, x, y, 24, batch=128, start=20).isfinite().all() and criterion.step == 24
 
 
@@ -146,7 +150,7 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing():
         (build("published bank", model, trusted, y), state, "not from"),
         (build("net", model, trusted, y), state, "not from"),
         (build("bank", mlp(hidden=8), trusted, y), state, "does not fit this model"),
-        (criterion, {**state, "format_version": torch.tensor(2)}, "version 2"),
+        (criterion, {**state, "format_version": torch.tensor(99)}, "version 99"),
         (criterion, {key: value for key, value in state.items() if key != "bank"}, "missing"),
         (criterion, model.state_dict(), "not a criterion"),
         (lt.TRevision(np.eye(4)), lt.TRevision(np.eye(3)).state_dict(), "3 classes"),

@@ -50,7 +50,7 @@ class SoftLabelBank(MetaCriterion):
     ) -> None:
         super().__init__(model, trusted, warmup_steps, head, reduction)
         self._table = LabelTable(self._state, labels, max_gib, bank_device)
-        self._method = Relabeller(self._state, self._encoder, self._trusted, self._table)
+        self._method = Relabeller(self._state, self._encoder, self._trusted, self._table, self.warmup_steps)
         self._source: TableSource | None = None
 
     @classmethod

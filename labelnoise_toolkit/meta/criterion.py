@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._arrays import check_count
 from .._criterion import Batch, Criterion, Reduction, cross_entropy
 from .._models import to_model, unwrap
+from .dials import set_dials
 from .encoder import SlowEncoder
 from .features import FeatureReader
 from .trusted import TrustedSet, TrustedSource
@@ -99,6 +100,11 @@ class MetaCriterion(Criterion):
         if saved != own:
             raise ValueError(f"The state was learned with {saved} trusted rows, not {own}. Pass the same trusted set.")
         self._encoder.check_saved(state)
+
+    def _migrate(self, state: dict[str, Tensor], version: int) -> None:
+        if version == 1 and "dials" in state:  # it has fewer dials, and they follow from the rest
+            del state["noisy.accuracy"]
+            set_dials(state, len(state["dials"]) - 1)
 
 
 def _warn_of_training_in_eval_mode(_: Tensor) -> None:

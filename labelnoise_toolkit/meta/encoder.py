@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._criterion import Batch
 from .._distributed import from_first_rank
-from .._models import borrowed
+from .._models import borrowed, is_sharded
 from .features import FeatureReader
 
 
@@ -38,9 +38,9 @@ class SlowEncoder:
 
     def _start(self) -> None:
         self.state["encoder_count"] = torch.tensor(0)
-        modules = list(self.model.modules())
-        if any(hasattr(module, "reshard") or hasattr(module, "_flat_param") for module in modules):
+        if is_sharded(self.model):
             return
+        modules = self.model.modules()
         # A buffer that is not saved is a cache, which may change its shape.
         caches = {module._buffers.get(name) for module in modules for name in module._non_persistent_buffers_set}
         for key, value in self._tensors().items():
@@ -53,10 +53,10 @@ class SlowEncoder:
         with borrowed(self.model, stand_ins):
             return self.reader.compute(inputs)
 
-    def refresh(self, step: int) -> None:
-        """Catch up so as to trail by about a quarter of the training so far, and by 2,000 steps at most."""
+    def refresh(self, step: int, lag: float) -> None:
+        """Catch up so as to trail by about the share ``lag`` of the training so far, and by 2,000 steps at most."""
         last = int(self.state.get("refreshed_count", step))
-        share = 1 - min(((last + 1) / (step + 1)) ** 3, math.exp((last - step) / 2000))
+        share = 1 - min(((last + 1) / (step + 1)) ** (1 / lag - 1), math.exp((last - step) / 2000))
         self.state["refreshed_count"] = torch.tensor(step)
         for key, value in self._tensors().items():
             if key in self.state and value.is_floating_point():

@@ -1,6 +1,6 @@
 """Find a model's feature layers and read their inputs."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -29,16 +29,28 @@ class FeatureReader:
             raise ValueError(f"The model has no layer {head!r}. Name one of its layers, such as {list(modules)[-3:]}.")
         self.model, self._head = model, head
         self._names: list[str] | None = None
+        self._images = False
         self.autocast: tuple[str, torch.dtype] | None = None  # as the user's loop has it
 
     def compute(self, inputs: Any) -> tuple[list[Tensor], Tensor]:
         """The views and logits of any inputs, in eval mode."""
         if self._names is None:
             self._names = self._choose(inputs)
-        seen, logits = self._watch(self._names, inputs)
-        if len(seen) != len(self._names):
-            raise ValueError(f"The model skipped one of its layers {self._names}. Name one that always runs as head=.")
-        return [seen[name][0] for name in self._names] or [logits], logits
+        if not (self._images and isinstance(inputs, Tensor) and len(inputs) >= 32):
+            return self._views(self._names, inputs)
+        # The user's activations are alive, and a conv net's first layers would add a third to them.
+        (first, first_logits), (second, second_logits) = (self._views(self._names, half) for half in inputs.chunk(2))
+        return [torch.cat(pair) for pair in zip(first, second)], torch.cat([first_logits, second_logits])
+
+    def _views(self, names: list[str], inputs: Any) -> tuple[list[Tensor], Tensor]:
+        seen, logits = self._watch(names, inputs)
+        if len(seen) != len(names):
+            raise ValueError(f"The model skipped one of its layers {names}. Name one that always runs as head=.")
+        return [seen[name][0] for name in names] or [logits], logits
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """Casts are not cached: ours would cut the gradient of a later pass in the user's autocast block."""
+        return torch.autocast(*self.autocast, cache_enabled=False) if self.autocast else nullcontext()
 
     def _watch(self, names: list[str], inputs: Any) -> tuple[dict[str, tuple[Tensor, Any]], Tensor]:
         """The input and output of those layers that took one vector a row, in the order of their last calls."""
@@ -57,9 +69,7 @@ class FeatureReader:
 
         handles = [self.model.get_submodule(name).register_forward_hook(partial(tap, name)) for name in names]
         try:
-            # Casts cached under no_grad would cut the gradient of a later pass in the user's autocast block.
-            precision = torch.autocast(*self.autocast, cache_enabled=False) if self.autocast else nullcontext()
-            with evaluating(self.model), precision, torch.compiler.set_stance("force_eager"):
+            with evaluating(self.model), self.precision(), torch.compiler.set_stance("force_eager"):
                 logits = call(self.model, inputs)
         finally:
             for handle in handles:
@@ -71,6 +81,7 @@ class FeatureReader:
         seen, logits = self._watch(candidates, inputs)
         if self._head is not None and self._head not in seen:
             raise ValueError(f"The layer {self._head!r} did not get one float input a row. Name another as head=.")
+        self._images = isinstance(inputs, Tensor) and inputs.dim() == 4 and len(inputs) == len(logits)
         latest_first = list(reversed(seen))
         alike = [name for name in latest_first if _same_predictions(seen[name][1], logits)]
         exact = [name for name in alike if seen[name][1].data_ptr() == logits.data_ptr()]

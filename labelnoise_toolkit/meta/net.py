@@ -45,7 +45,7 @@ class MetaLabelNet(MetaCriterion):
         reduction: Reduction = "mean",
     ) -> None:
         super().__init__(model, trusted, warmup_steps, head, reduction)
-        self._method = Relabeller(self._state, self._encoder, self._trusted, None)
+        self._method = Relabeller(self._state, self._encoder, self._trusted, None, self.warmup_steps)
 
     @classmethod
     def as_published(

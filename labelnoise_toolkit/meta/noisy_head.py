@@ -96,8 +96,6 @@ class NoisyHead:
         # One row for each given label, and a last one of zeros for unlabelled rows.
         state["noisy.likelihood"] = F.pad(transition.T.log(), (0, 0, 0, 1)) * (0.4 + 0.6 * classwise)
         state["noisy.rate"], state["noisy.classwise"] = 1 - overall, classwise
-        # The surest rows are nearly always classified rightly, so this estimates the accuracy on true labels.
-        state["noisy.accuracy"] = (overall / surest.clamp(min=1e-6)).clamp(max=1)
 
     def _fade(self, name: str, value: Tensor, keep: float) -> Tensor:
         key = f"noisy.{name}"

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .._arrays import check_positive
 from .._criterion import Batch
 from .._distributed import world_size
-from .._models import borrowed, call, private_rng, to_model
+from .._models import borrowed, call, graph_nodes, private_rng, to_model
 from .lookahead import TrustedGradient, check_optimizer, meta_gradient
 from .trusted import TrustedSet
 
@@ -142,13 +142,7 @@ def _weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def _node_names(output: Tensor) -> set[str]:
-    seen, stack = set(), [output.grad_fn]
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            stack += [parent for parent, _ in node.next_functions]
-    return {type(node).__name__ for node in seen}
+    return {type(node).__name__ for node in graph_nodes(output)}
 
 
 def _is_plain(nodes: set[str]) -> bool:

@@ -10,9 +10,10 @@ from .._arrays import UNLABELLED
 from .._criterion import Batch
 from .._distributed import from_first_rank, gather_rows
 from .._models import to_model
-from .dials import set_dials, update_trust
+from .dials import encoder_lag, set_dials, update_trust
 from .encoder import SlowEncoder
 from .noisy_head import NoisyHead
+from .rehearsal import Rehearsal
 from .table import LabelTable
 from .trusted import TrustedSet
 from .trusted_head import TrustedHead
@@ -34,16 +35,22 @@ class Relabeller:
     there is a table. ``target`` is that label, updated by the given one. The second term is early-learning
     regularisation (Liu et al. 2020): it undoes what was memorised, which cross-entropy alone does slowly.
 
-    When the labels look clean or the heads look weak, the dials return this to plain cross-entropy.
+    When the labels look clean or merely hard, the dials return this to plain cross-entropy.
     """
 
     name = "default"
 
     def __init__(
-        self, state: dict[str, Tensor], encoder: SlowEncoder, trusted: TrustedSet | None, table: LabelTable | None
+        self,
+        state: dict[str, Tensor],
+        encoder: SlowEncoder,
+        trusted: TrustedSet | None,
+        table: LabelTable | None,
+        warmup_steps: int,
     ) -> None:
         self.state, self.encoder, self.trusted, self.table = state, encoder, trusted, table
         self.noisy_head, self.trusted_head = NoisyHead(state), TrustedHead(state)
+        self.rehearsal = None if trusted is None else Rehearsal(state, encoder.reader, trusted, warmup_steps)
 
     def metrics(self) -> dict[str, float]:
         names = {"noisy.rate": "disagreement", "trust": "trust", "trusted.accuracy": "trusted_accuracy"}
@@ -72,7 +79,8 @@ class Relabeller:
                 return None
             given = given.where(given >= 0, classes)
             column = given.clamp(max=classes - 1)[:, None]
-            own_share, given_share, pull, trust, belief = state["dials"].index_select(0, given).unsqueeze(2).unbind(1)
+            dials = state["dials"].index_select(0, given)
+            own_share, given_share, pull, trust, belief, kept, pace = dials.split(1, 1)
             likelihood = state["noisy.likelihood"].index_select(0, given)
             labels, overruled = self._balance(own).mul_(own_share), None
             if consult:
@@ -81,14 +89,17 @@ class Relabeller:
                 labels.addcmul_(posterior, 1 - own_share, value=1 / duty)
             labels.mul_(1 - belief).scatter_add_(1, column, belief)
             if self.table is not None:
-                labels, overruled = self.table.average(index, labels, overruled)
+                labels, overruled = self.table.average(index, labels, overruled, pace)
             assert overruled is not None
-            heeded = 1 - overruled
-            given_share = given_share * heeded
-            target = labels.log().addcmul_(likelihood, heeded).softmax(1).mul_(1 - given_share)
+            given_share = given_share.lerp(kept, overruled)
+            target = labels.log().addcmul_(likelihood, 1 - overruled).softmax(1).mul_(1 - given_share)
             target.scatter_add_(1, column, given_share)
         agreement = torch.linalg.vecdot(probs, labels[mine].to(probs))
-        return pull[mine, 0] * torch.log1p(-0.999 * agreement) - torch.linalg.vecdot(log_probs, target[mine].to(probs))
+        losses = pull[mine, 0] * torch.log1p(-0.999 * agreement) - torch.linalg.vecdot(
+            log_probs, target[mine].to(probs)
+        )
+        term = None if self.rehearsal is None else self.rehearsal.term(batch, len(own), step)
+        return losses if term is None else losses + term
 
     def label(self, inputs: Any, given: Tensor | None) -> Tensor:
         state = self.state
@@ -157,7 +168,7 @@ class Relabeller:
         return refit
 
     def _refit(self, batch_size: int, classes: int, step: int) -> None:
-        self.encoder.refresh(step)
+        self.encoder.refresh(step, encoder_lag(self.state))
         if self.trusted is not None and self._refit_trusted(self.trusted, max(batch_size, 32), classes):
             update_trust(self.state)
         set_dials(self.state, classes)

@@ -10,7 +10,6 @@ from .._arrays import UNLABELLED, as_labels, check_positive
 from .._criterion import Batch, check_range, merge_repeats, read_index
 
 _GIB = 2**30
-_MEMORY = 0.8
 
 
 class LabelTable:
@@ -79,16 +78,17 @@ class LabelTable:
         bank = self.state["bank"]
         bank.index_copy_(0, index.to(bank.device), rows.to(bank))
 
-    def average(self, index: Tensor, labels: Tensor, overruled: Tensor | None) -> tuple[Tensor, Tensor]:
+    def average(self, index: Tensor, labels: Tensor, overruled: Tensor | None, pace: Tensor) -> tuple[Tensor, Tensor]:
         """Blend new soft labels into their rows' running means. Return those, and each row's latest ``overruled``.
 
-        A row starts at zero and is read divided by its sum, so its first visit counts in full with no counter.
+        ``pace`` is the new label's share. A row starts at zero and is read divided by its sum, so its first visit
+        counts in full with no counter.
         """
         self.allocate(labels)
         if "overruled" not in self.state:
             self.state["overruled"] = labels.new_zeros(len(self), 1)
         old, old_overruled = self.read(index, labels), self.state["overruled"].index_select(0, index)
-        new = old.lerp(merge_repeats(index, labels), 1 - _MEMORY)
+        new = old.lerp(merge_repeats(index, labels), pace)
         new = new.where(new >= 0, old)  # false for NaN
         self.write(index, new)
         if overruled is None:

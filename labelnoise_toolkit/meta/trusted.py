@@ -35,6 +35,13 @@ class TrustedBatch:
     true: Tensor
     given: Tensor | None
 
+    def check(self, classes: int) -> None:
+        if self.true.min() < 0:
+            raise ValueError("A trusted row has a negative label. Keep only rows whose class was verified.")
+        check_range(self.true, classes, "The trusted set")
+        if self.given is not None:
+            check_range(self.given, classes, "The trusted set's third column, the label first given,")
+
 
 class TrustedSet:
     """Rows of ``(x, y)``, ``(x, y, given)`` or mappings, in a fixed shuffled order that repeats.
@@ -82,20 +89,17 @@ class TrustedSet:
         """``count`` rows from position ``start``, or all of them if there are fewer."""
         rows = self._order[torch.arange(start, start + min(count, len(self))) % len(self)]
         if type(self._source) is TensorDataset and self._collate is _collate:
-            return _split([tensor.index_select(0, rows.to(tensor.device)) for tensor in self._source.tensors])
+            return _split([t.index_select(0, rows.to(t.device, non_blocking=t.is_cuda)) for t in self._source.tensors])
         with _private_streams(start):
             return _split(self._collate([self._source[row] for row in rows.tolist()]))
 
-    def batches(self, start: int, count: int, size: int, classes: int) -> Iterator[TrustedBatch]:
-        """The same rows as `take`, in batches whose labels are checked."""
+    def batches(self, start: int, count: int, size: int, classes: int | None) -> Iterator[TrustedBatch]:
+        """The same rows as `take`, in batches. Their labels are checked if ``classes`` is given."""
         end = start + min(count, len(self))
         for position in range(start, end, size):
             batch = self.take(position, min(size, end - position))
-            if batch.true.min() < 0:
-                raise ValueError("A trusted row has a negative label. Keep only rows whose class was verified.")
-            check_range(batch.true, classes, "The trusted set")
-            if batch.given is not None:
-                check_range(batch.given, classes, "The trusted set's third column, the label first given,")
+            if classes is not None:
+                batch.check(classes)
             yield batch
 
 
