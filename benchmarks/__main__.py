@@ -16,7 +16,7 @@ from .store import read_records
 
 
 def parser() -> argparse.ArgumentParser:
-    lists = {
+    lists: dict[str, dict[str, str | None]] = {
         "presets": {name: preset.about for name, preset in PRESETS.items()},
         "datasets": {name: reader.__doc__ for name, reader in DATASETS.items()},
         "methods": {name: m.title.replace("`", "") + " (trusted rows)" * m.trusted for name, m in METHODS.items()},

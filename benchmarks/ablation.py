@@ -1,7 +1,9 @@
 """SoftLabelBank with one ingredient removed, or with the meta step added. It patches the toolkit's internals."""
 
+import argparse
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -12,10 +14,15 @@ from torch.nn import functional as F
 from labelnoise_toolkit import SoftLabelBank
 from labelnoise_toolkit.meta.lookahead import meta_gradient
 
-from .accuracy import Method, Task, bank, main
+from .datasets.task import Rows
+from .methods import EARLY, Method
+from .presets import PRESETS
+from .runner import Workplace, execute
+from .settings import Run
+from .trainer import Trainer
 
 
-class WithMetaStep:
+class WithMetaStep(nn.Module):
     """After each call, move the batch's soft labels along the meta-gradient of a look-ahead on the last layer.
 
     The look-ahead trains a residual layer, started at zero, on whitened features. The label step is divided by the
@@ -23,16 +30,18 @@ class WithMetaStep:
     """
 
     def __init__(self, criterion: SoftLabelBank) -> None:
+        super().__init__()
         self.criterion, self.calls = criterion, 0
 
-    def __call__(self, logits: Tensor, target: Tensor, inputs: Tensor, index: Tensor) -> Tensor:
+    def forward(self, logits: Tensor, target: Tensor, inputs: Tensor, index: Tensor, **_: Any) -> Tensor:
         inner = self.criterion
         loss = inner(logits, target, inputs=inputs, index=index)
         if inner._trusted is None or inner.step <= inner.warmup_steps:
             return loss
         if self.calls % 16 == 0:
             rows = inner._trusted.take(0, len(inner._trusted))
-            (*_, features), self.logits = inner._reader.compute(rows.inputs)
+            views, self.logits = inner._reader.compute(rows.inputs)
+            features = views[-1]
             covariance, self.mean, self.true = features.T.cov(), features.mean(0), rows.true
             variances, axes = torch.linalg.eigh(covariance)
             self.whiten = axes / (variances + variances.mean()).sqrt()
@@ -41,7 +50,7 @@ class WithMetaStep:
         features = (inner._reader.compute(inputs)[0][-1] - self.mean) @ self.whiten
         stored = inner._table.read(index, logits)
         labels = stored.clamp(min=1e-12).log().requires_grad_()
-        residual = torch.zeros(features.shape[1], logits.shape[1], requires_grad=True)
+        residual = features.new_zeros(features.shape[1], logits.shape[1], requires_grad=True)
 
         def trusted_gradient(stepped: list[Tensor]) -> tuple[Tensor, ...]:
             return torch.autograd.grad(F.cross_entropy(self.logits + self.features @ stepped[0], self.true), stepped)
@@ -53,28 +62,37 @@ class WithMetaStep:
         return loss
 
 
-def patched(changes: dict[str, Any], columns: int = 3) -> Method:
-    def method(task: Task, model: nn.Module) -> None:
-        with ExitStack() as stack:
-            for name, value in changes.items():
-                stack.enter_context(patch(f"labelnoise_toolkit.meta.{name}", value))
-            bank(task, model, columns)
+def variant(trainer: Trainer, changes: dict[str, Any] | None = None, columns: int = 3, meta: bool = False) -> nn.Module:
+    model, trusted = trainer.model(), trainer.trusted
+    rows = {3: trusted.dataset(), 2: Rows(trusted.x, trusted.y).dataset(), 0: None}[columns]
+    with ExitStack() as stack:
+        for name, value in (changes or {}).items():
+            stack.enter_context(patch(f"labelnoise_toolkit.meta.{name}", value))
+        bank = SoftLabelBank(model, rows, trainer.train.y, warmup_steps=trainer.warmup_steps(EARLY))
+        return trainer.fit("main", model, trainer.train, WithMetaStep(bank) if meta else bank)
 
-    return method
 
-
-NO_PULL = {"dials._PULL": 0.0, "dials._TRUSTING_PULL": 0.0}
-NO_OWN = {"dials._OWN_SHARE": 0.01, "dials._TRUSTING_OWN_SHARE": 0.01}
-VARIANTS: dict[str, Method] = {
-    "default": bank,
-    "meta_step_added": partial(bank, wrap=WithMetaStep),
-    "no_given_column": partial(bank, columns=2),
-    "last_view_only": patched({"features._MAX_VIEWS": 1}),
-    "live_features": patched({"encoder.SlowEncoder.compute": lambda self, inputs: self.reader.compute(inputs)}),
-    "untrusted": partial(bank, columns=0),
-    "untrusted_no_pull": patched(NO_PULL, 0),
-    "untrusted_no_own_prediction": patched(NO_OWN, 0),
+TASKS = {"mlp": ("uniform80", "feature40"), "cifar10-small": ("feature40",)}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "With trusted rows": {},
+    "A meta step added": {"meta": True},
+    "No training on trusted rows": {"changes": {"rehearsal.Rehearsal.term": lambda *_: None}},
+    "Trusted rows as `(x, y)`": {"columns": 2},
+    "The last layer's features only": {"changes": {"features._MAX_VIEWS": 1}},
+    "Live features, no slow copy": {"changes": {"encoder.is_sharded": lambda _: True}},
+    "Without trusted rows": {"columns": 0},
+    "And no pull term": {"columns": 0, "changes": {"dials._PULL": 0.0, "dials._WEAK_PULL": 0.0}},
 }
 
 if __name__ == "__main__":
-    main(VARIANTS, __doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.ablation", description=__doc__)
+    parser.add_argument("--data", type=Path, default="data", help="as in python -m benchmarks")
+    parser.add_argument("--cache", type=Path, default="runs/cache", help="likewise")
+    place = Workplace(**vars(parser.parse_args()))
+    torch.set_flush_denormal(True)
+    tasks = {f"{preset}, {name}": PRESETS[preset].columns[name] for preset, names in TASKS.items() for name in names}
+    print("| Variant |", " | ".join(tasks), "|")
+    for title, options in VARIANTS.items():
+        method = Method(title, partial(variant, **options))
+        records = (execute(Run(settings, title, 0), place, method) for settings in tasks.values())
+        print(f"| {title} |", " | ".join(f"{record['accuracy']:.1f}" for record in records if record), "|", flush=True)

@@ -1,7 +1,7 @@
 """Markdown tables from the records."""
 
 from pathlib import Path
-from statistics import mean, median, stdev
+from statistics import mean, stdev
 
 from .figures import Cells, draw
 from .methods import METHODS
@@ -12,7 +12,7 @@ from .store import Record, read_records
 _HEAD = """# Results
 
 Test accuracy after the last epoch, in percent: the mean, the standard deviation, and in brackets the number of seeds.
-The best of a column is bold, with and without trusted rows. *Time* is training time as a multiple of plain training's.
+The best of a column is bold, with and without trusted rows.
 *Published* rows are other people's figures, mostly from their best epoch. `python -m benchmarks` writes this page from
 `records.jsonl`.
 """
@@ -43,15 +43,15 @@ def _table(preset: Preset, cells: Cells) -> str:
             late = [value for record in cell for value in record["drift"][-max(len(record["drift"]) // 3, 1) :]]
             lines.append([METHODS[method].title, f"{mean(late):.4f}"])
     else:
-        lines = [["Method", "Trusted rows", *preset.columns, "Time"]]
+        lines = [["Method", "Trusted rows", *preset.columns]]
         for method, row in cells.items():
             texts = [_cell(cell, _is_best(cells, method, column)) for column, cell in enumerate(row)]
             trusted = "yes" if METHODS[method].trusted else "no"
-            lines.append([METHODS[method].title, trusted, *texts, _time(row, cells.get("plain", []))])
+            lines.append([METHODS[method].title, trusted, *texts])
         if not cells:
-            lines.append(["This project", "", *["not run"] * len(preset.columns), ""])
+            lines.append(["This project", "", *["not run"] * len(preset.columns)])
         for title, figures in preset.published.items():
-            lines.append([f"*Published:* {title}", "", *("failed" if f is None else f"{f:.1f}" for f in figures), ""])
+            lines.append([f"*Published:* {title}", "", *("failed" if f is None else f"{f:.1f}" for f in figures)])
     lines.insert(1, ["---"] * len(lines[0]))
     missing = [method for method in preset.methods if method not in cells]
     note = f"\nNot run: {', '.join(missing)}.\n" if cells and missing else ""
@@ -72,12 +72,3 @@ def _is_best(cells: Cells, method: str, column: int) -> bool:
     peers = (name for name in cells if METHODS[name].trusted == METHODS[method].trusted and name != "ceiling")
     scores = {name: round(mean(r["accuracy"] for r in cells[name][column]), 1) for name in peers if cells[name][column]}
     return method in scores and scores[method] == max(scores.values())
-
-
-def _time(row: list[list[Record]], plain: list[list[Record]]) -> str:
-    ratios = [
-        median(record["seconds"] for record in own) / max(median(record["seconds"] for record in base), 0.1)
-        for own, base in zip(row, plain)
-        if own and base
-    ]
-    return f"{median(ratios):.1f}" if ratios else ""

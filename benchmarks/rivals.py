@@ -134,6 +134,8 @@ class MLNT(nn.Module):
     This is the paper's first-order form and first iteration. Its meta update joins the ordinary one in a single step.
     """
 
+    steps: Tensor
+
     def __init__(self, model: nn.Module, features: Tensor, sets: int) -> None:
         super().__init__()
         self.models, self.features, self.sets = [model], features, sets

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -15,13 +16,16 @@ PARTS: dict[str, Callable[[], Iterator[str]]] = {
     **{part.__name__: part for part in (steps.memory, steps.scale, steps.webvision_size, calls.peers, calls.others)},
 }
 
+_ON_REQUEST = ("webvision_size", "classifier", *["resnet50"] * (DEVICE == "cpu"))
+
 if __name__ == "__main__":
-    usual = [name for name in PARTS if name != "webvision_size" and (name != "resnet50" or DEVICE == "cuda")]
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-    parser.add_argument(
-        "--only", nargs="+", choices=PARTS, default=usual, help="default: all but webvision_size, and resnet50 on a CPU"
-    )
+    parser.add_argument("--only", nargs="+", choices=[*PARTS, "classifier"], help=f"default: all but {_ON_REQUEST}")
+    parser.add_argument("--data", type=Path, default="data", help="for classifier, as in python -m benchmarks")
+    parser.add_argument("--cache", type=Path, default="runs/cache", help="likewise")
+    args = parser.parse_args()
+    PARTS["classifier"] = partial(calls.classifier, args.data, args.cache)
     torch.set_flush_denormal(True)
-    for name in parser.parse_args().only:
+    for name in args.only or [name for name in PARTS if name not in _ON_REQUEST]:
         for line in PARTS[name]():
             print(f"{name}: {line}", flush=True)

@@ -29,8 +29,8 @@ def step_seconds(case: Case) -> dict[str, float]:
 
 
 def peak_bytes(case: Case, method: str) -> tuple[int, int]:
-    """The most that tensors take in a stretch with a refit, the data and the criterion's state apart; and that state."""
-    loop, steps = Loop(case, method), min(case.steps // 2, 128) if method in DEFAULTS else 3
+    """The most that tensors take over a refit period, the data and the criterion's state apart; and that state."""
+    loop, steps = Loop(case, method), max(16 * min(case.trusted, 1024), 4096) // case.batch if method in DEFAULTS else 3
     loop.train(steps)
     loop.optimizer.zero_grad()
     resident = 2 * sum(weight.nbytes for weight in loop.model.parameters())  # with their momentum
