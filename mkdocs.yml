@@ -6,6 +6,8 @@ nav:
   - Noise injection: noise.md
   - Methods: methods.md
   - Benchmarks: benchmarks.md
+  - Results: results/index.md
+  - Speed: speed.md
   - Architecture: architecture.md
   - API reference: api.md
 plugins:

@@ -38,7 +38,10 @@ if missing := {"text", "noisy_label"} - set(table.columns):
     parser.error(f"{args.csv} needs comma-separated columns {sorted(missing)}; its header is {list(table.columns)}")
 table = table.reindex(columns=["text", "noisy_label", "clean_label", "split"], fill_value="").fillna("")
 table = table.apply(lambda column: column.str.strip()).query("text != ''").sample(frac=1, random_state=0)
+for column in ("noisy_label", "clean_label"):  # pandas writes 1 as 1.0 in a column with gaps
+    table[column] = table[column].str.normalize("NFKC").str.removesuffix(".0")
 classes = sorted({*table.noisy_label, *table.clean_label} - {""})
+print(f"{len(classes)} classes: {classes}")
 test = table.query("split == 'test' and clean_label != ''")[: args.rows]
 pool = table.query("split != 'test' and noisy_label != ''")
 verified = pool.query("clean_label != ''")[: args.trusted]

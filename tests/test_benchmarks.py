@@ -78,7 +78,7 @@ def webvision(root):
 
 
 def votes(root):
-    rows = [f"{key},c{c},c{c},c{c if row < 24 else (c + 1) % 3}" for row, (key, c) in enumerate(_eyes(root))]
+    rows = [f"{key},{c},{c}.0,{c if row < 24 else (c + 1) % 3}" for row, (key, c) in enumerate(_eyes(root))]
     listing(root / "votes.csv", ["\ufeffimage,first,second,third", *rows])
     return 3, 48, 15
 

@@ -124,10 +124,10 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, stop):
     assert_same(whole[1].state_dict(), criterion.state_dict())
 
 
-@pytest.mark.parametrize("kind", ["revision", "elr", *META])
-def test_format_version_1_loads_whole_and_trains_on(kind):
-    """The fixture holds each criterion and its model after ``train(*setup(kind), 20, batch=128)``."""
-    fixture = torch.load(Path(__file__).with_name("state_v1.pt"), weights_only=True)
+@pytest.mark.parametrize(("version", "kind"), [*((1, k) for k in ["revision", "elr", *META]), (2, "bank"), (2, "net")])
+def test_every_format_version_loads_whole_and_trains_on(version, kind):
+    """A fixture holds each criterion and its model after ``train(*setup(kind), 20, batch=128)``."""
+    fixture = torch.load(Path(__file__).with_name(f"state_v{version}.pt"), weights_only=True)
     (x, _, trusted), y, model = noisy_blobs(), fixture["bank"]["criterion"]["labels"], mlp()
     criterion, saved = build(kind, model, trusted, y), fixture[kind]["criterion"]
     model.load_state_dict(fixture[kind]["model"])
@@ -135,7 +135,7 @@ def test_format_version_1_loads_whole_and_trains_on(kind):
     loaded, derived = criterion.state_dict(), {"format_version", "contents", "dials", "noisy.accuracy"}
     assert_same(*({key: state[key] for key in state.keys() - derived} for state in (saved, loaded)))
     if "dials" in saved:
-        torch.testing.assert_close(loaded["dials"][:, :5], saved["dials"])
+        torch.testing.assert_close(loaded["dials"][:, : saved["dials"].shape[1]], saved["dials"])
     assert train(model, criterion, x, y, 24, batch=128, start=20).isfinite().all() and criterion.step == 24
 
 

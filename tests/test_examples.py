@@ -57,6 +57,21 @@ def test_an_example_runs(name, lines, folder, monkeypatch, capsys):
     )
 
 
+def test_the_text_example_reads_a_table_with_gaps(tmp_path, monkeypatch, capsys):
+    transformers, pd = pytest.importorskip("transformers"), pytest.importorskip("pandas")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ant", "bee"]
+    transformers.BertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
+    true, rows = np.arange(400) % 2, np.arange(400)
+    table = {"text": np.array(words[5:])[true], "noisy_label": true ^ (rows % 5 == 0)}
+    table |= {"clean_label": np.where(rows < 100, true, np.nan), "split": np.where(rows < 40, "test", "train")}
+    pd.DataFrame(table).to_csv(tmp_path / "table.csv", index=False)
+    arguments = tmp_path / "table.csv", "--model", tmp_path, "--epochs", 10
+    assert run("text_trainer", monkeypatch, capsys, *arguments) == [100]
+
+
 def test_a_download_is_kept_only_with_the_right_checksum(tmp_path):
     (tmp_path / "file.gz").write_bytes(b"content")
     url = (tmp_path / "file.gz").as_uri()

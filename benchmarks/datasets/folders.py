@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from unicodedata import normalize
 
 import torch
 
@@ -68,7 +69,8 @@ def votes(folder: Path, settings: Settings, seed: int, cache: Path) -> Task:
     for key, *cells in table[1:]:
         if key in ballots or len(cells) >= len(table[0]) or not any(cells):
             raise ValueError(f"{path} lists {key!r} twice, with no vote, or with too many. Give each image one row.")
-        ballots[key] = Counter(filter(None, cells))
+        # pandas writes 1 as 1.0 in a column with gaps.
+        ballots[key] = Counter(normalize("NFKC", cell).removesuffix(".0") for cell in cells if cell)
     names, ties = sorted({name for ballot in ballots.values() for name in ballot}), random.Random(0)
     if alike := [name for name in names if sum(name.lower() == other.lower() for other in names) > 1]:
         raise ValueError(f"{path} has the classes {alike}, which differ only in case. Spell each class one way.")

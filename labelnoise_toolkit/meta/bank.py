@@ -25,8 +25,8 @@ class SoftLabelBank(MetaCriterion):
 
     Args:
         model: The model that you train. It is never changed; a slow copy of its trainable weights is kept.
-        trusted: Verified rows that are not in the training set, or None: a Dataset or DataLoader of ``(x, y)``, of
-            ``(x, y, given)`` if they were drawn from the noisy pool, or of mappings with ``"labels"`` and perhaps
+        trusted: Verified rows outside the training and validation sets, or None: a Dataset or DataLoader of ``(x, y)``,
+            of ``(x, y, given)`` if they were drawn from the noisy pool, or of mappings with ``"labels"`` and perhaps
             ``"given"``. Inputs must be as the model takes them.
         labels: The given class number of every training row, in the dataset's order; -100 for none.
         warmup_steps: Training calls of plain cross-entropy at the start. A quarter of training is a good choice.
