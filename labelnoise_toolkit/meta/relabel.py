@@ -135,9 +135,9 @@ class Relabeller:
         self.state["class_totals"].mul_(math.exp(-len(own) / 1024)).add_(torch.stack([posterior, own]).nansum(1))
 
     def _balance(self, own: Tensor) -> Tensor:
-        """Boost the classes that the model predicts far less often than the heads do, lest they die out."""
+        """Match the heads' class shares. Otherwise a model that has barely begun feeds its own bias, and classes die."""
         wanted, found = self.state["class_totals"] + 1
-        own = own * (wanted / found).clamp_(min=1.4)
+        own = own * (wanted / found)
         return own.div_(own.sum(1, keepdim=True))
 
     def _remember(self, x: Tensor, given: Tensor, late_width: int, classes: int, step: int, duty: float) -> bool:
