@@ -135,7 +135,7 @@ class Relabeller:
         self.state["class_totals"].mul_(math.exp(-len(own) / 1024)).add_(torch.stack([posterior, own]).nansum(1))
 
     def _balance(self, own: Tensor) -> Tensor:
-        """Match the heads' class shares. Otherwise a model that has barely begun feeds its own bias, and classes die."""
+        """Match the heads' class shares, lest a model that has barely begun feed its own bias until classes die."""
         wanted, found = self.state["class_totals"] + 1
         own = own * (wanted / found)
         return own.div_(own.sum(1, keepdim=True))
