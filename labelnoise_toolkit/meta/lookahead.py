@@ -1,11 +1,15 @@
 """The meta step: how a trusted loss, one training step from now, depends on today's soft labels."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import higher
 import torch
 from torch import Tensor
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", SyntaxWarning)  # higher's source has one, shown whenever it is compiled
+    import higher
 
 TrustedGradient = Callable[[list[Tensor]], Sequence[Tensor | None]]
 
