@@ -19,7 +19,7 @@ def draw(preset: Preset, cells: Cells, path: Path) -> None:
 
 
 def _label(method: str) -> str:
-    return METHODS[method].title.replace("`", "") + (", no trusted rows" if method == "bank_untrusted" else "")
+    return METHODS[method].title.replace("`", "")
 
 
 def _scores(row: list[list[Record]]) -> list[float]:
@@ -30,13 +30,16 @@ def _bars(preset: Preset, cells: Cells) -> Figure:
     figure = Figure((3 + 1.9 * len(preset.columns), 1 + 0.27 * len(cells)), layout="constrained")
     panels = figure.subplots(1, len(preset.columns), sharey=True, squeeze=False)[0]
     colours = ["tab:blue" if METHODS[method].ours else "silver" for method in cells]
+    labels = [_label(method) + " *" * METHODS[method].trusted for method in cells]
     for panel, title, scores in zip(panels, preset.columns, zip(*map(_scores, cells.values()))):
-        bars = panel.barh([_label(method) for method in cells], np.nan_to_num(scores), color=colours)
+        bars = panel.barh(labels, np.nan_to_num(scores), color=colours)
         panel.bar_label(bars, ["not run" if np.isnan(s) else f"{s:.1f}" for s in scores], padding=2, fontsize=8)
         panel.set(title=title, xlim=(0, 115), xticks=[0, 50, 100])
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
-    figure.supxlabel("last-epoch test accuracy, %", fontsize=10)
+    figure.supxlabel(
+        "last-epoch test accuracy, %" + " (* uses trusted rows)" * any("*" in s for s in labels), fontsize=10
+    )
     return figure
 
 

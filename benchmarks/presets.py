@@ -18,7 +18,7 @@ class Preset:
     methods: tuple[str, ...]
     seeds: int = 1
     published: dict[str, tuple[float | None, ...]] = field(default_factory=dict)
-    axis: str = ""  # a study is drawn as lines along this, where other presets get dots; "epoch" draws label drift
+    axis: str = ""  # a study is drawn as lines along this, where other presets get bars; "epoch" draws label drift
 
 
 def _noises(base: Settings, *names: str) -> dict[str, Settings]:
