@@ -52,6 +52,7 @@ def sharded(model):
 
 
 def main():
+    rehearsal._LEAST_ROWS = 2
     kinds = [kind for kind in ALL if kind not in PUBLISHED]
     alone = {kind: run_alone(kind) for kind in kinds}
     with patch.object(encoder, "is_sharded"), patch.object(rehearsal, "is_sharded"):  # a mock's answer is true

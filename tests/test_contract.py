@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Subse
 
 import labelnoise_toolkit as lt
 
+pytestmark = pytest.mark.usefixtures("rehearsing")
+
 ROWS = torch.arange(32)
 
 

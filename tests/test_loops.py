@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import labelnoise_toolkit as lt
 
+pytestmark = pytest.mark.usefixtures("rehearsing")
+
 
 class Wrapped(nn.Module):
     """The test MLP, reached in other ways. Each must give the plain MLP's run."""

@@ -4,10 +4,12 @@ import copy
 
 import pytest
 import torch
-from support import DEFAULTS, assert_same, build, mlp, noisy_blobs, snapshot
+from support import DEFAULTS, assert_same, build, mlp, noisy_blobs, snapshot, train
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
+
+pytestmark = pytest.mark.usefixtures("rehearsing")
 
 
 def first_loss(kind, model, trusted=None):
@@ -52,3 +54,12 @@ def test_a_trusted_row_of_nans_does_not_reach_the_weights():
     model, (x, true, given) = mlp(), noisy_blobs()[2].tensors
     first_loss("net", model, TensorDataset(x.index_fill(0, torch.tensor(3), torch.nan), true, given))[1].backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+@pytest.mark.parametrize(("rows", "passes"), [(511, 0), (512, 3)])
+def test_only_an_ample_set_is_trained_on_and_only_every_twelfth_step(rows, passes, monkeypatch):
+    monkeypatch.undo()
+    model, (x, y, trusted), sizes = mlp(), noisy_blobs(trusted=rows), []
+    model.register_forward_hook(lambda _, __, output: sizes.append(len(output)) if output.requires_grad else None)
+    train(model, build("bank", model, trusted, y), x, y, 30)
+    assert sizes.count(16) == passes and len(sizes) == 30 + passes

@@ -48,7 +48,7 @@ class Case:
     steps: int = 64
     batch: int = 64
     classes: int = 10
-    trusted: int = 128
+    trusted: int = 512  # enough to be trained on
     rows: int = 4096
 
 
@@ -58,7 +58,7 @@ CASES = {
     "conv_1000_classes": Case(_conv, (3, 32, 32), MATRIX, 128, classes=1000),
     "transformer": Case(partial(TokenModel, recurrent=False), (32,), DEFAULTS + LOOK_AHEAD, 128),
     "lstm": Case(partial(TokenModel, recurrent=True), (32,), DEFAULTS + LOOK_AHEAD, 128),
-    "mlp": Case(mlp, (784,), DEFAULTS, 1024, 128),
+    "mlp": Case(mlp, (784,), DEFAULTS, 1024, 128, trusted=128),
     "mlp_1000_trusted": Case(mlp, (784,), DEFAULTS, 1024, 128, trusted=1000),
     "clothing1m_size": Case(mlp, (2048,), DEFAULTS, 1024, 128, 14, 14_000, 1_000_000),
     "resnet50": Case(resnet50, (3, 224, 224), DEFAULTS + LOOK_AHEAD, 128, 32, 14),

@@ -10,6 +10,7 @@ _OWN_SHARE, _TRUSTING_OWN_SHARE = 0.55, 0.3
 _GIVEN_SHARE, _WEAK_GIVEN_SHARE, _OVERRULED_SHARE = 0.4, 0.7, 0.4
 _PULL, _TRUSTING_PULL, _WEAK_PULL = 2.5, 1.0, 1.0
 _PACE, _WEAK_PACE = 0.2, 0.5
+_AMPLE_ROWS = 600
 _LAG, _WEAK_LAG = 1 / 4, 1 / 20
 
 
@@ -44,6 +45,8 @@ def set_dials(state: dict[str, Tensor], classes: int) -> None:
     """
     noisy, able = ramp(state["noisy.rate"], 0, 0.05), _ability(state)
     trust = state["trust"] * state["trusted.covered"] if "trust" in state else noisy.new_zeros(classes + 1, 1)
+    # On weak features, a few trusted rows can beat the noisy head and still label worse than the model does.
+    trust = trust * (1 - (1 - able) * max(1 - int(state["trusted_count"]) / _AMPLE_ROWS, 0))
     weighed = "trusted.members" in state
     # A weak head still helps a little where noise reaches its surest rows, since then the labels are not just hard.
     weak = (1 - able) * state["noisy.classwise"] * noisy

@@ -14,6 +14,7 @@ from .._models import borrowed, call, graph_nodes, is_sharded, private_rng, to_m
 from .features import FeatureReader
 from .trusted import TrustedBatch, TrustedSet
 
+_LEAST_ROWS = 512  # fewer are memorised in a few visits
 _LEAST_PERIOD = 12  # steps between half batches, which bounds their share of the time
 _VISITS = 4  # the most for a row in a warm-up's length; with more, the trusted head would be fitted to memorised rows
 _WEIGHT = 1.5
@@ -37,7 +38,7 @@ class Rehearsal:
         due, position = self.state["rehearsal_count"].tolist() if "rehearsal_count" in self.state else (0, 0)
         ranks, model = world_size(), self.reader.model
         size = max(min(rows // 2, len(self.trusted)) // ranks, 2)  # BatchNorm needs two rows
-        if step < due or len(self.trusted) < size:
+        if step < due or len(self.trusted) < _LEAST_ROWS:
             return None
         period = max(_LEAST_PERIOD, self.warmup_steps * size * ranks // (_VISITS * len(self.trusted)))
         self.state["rehearsal_count"] = torch.tensor([step + period, position + size * ranks])
