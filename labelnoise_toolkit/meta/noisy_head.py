@@ -44,7 +44,7 @@ class NoisyHead:
         return (self.state["noisy.weight"] @ x.T).T.contiguous().add_(self.state["noisy.bias"])
 
     def refit(self, x: Tensor, given: Tensor, late_width: int, classes: int, keep: float) -> None:
-        """Add these rows to the sums, of which the share ``keep`` survives, and solve again."""
+        """Add these rows to the sums, of which the share ``keep`` survives, and solve again. ``x`` is overwritten."""
         state = self.state
         labelled = given != UNLABELLED
         if not labelled.all():
@@ -53,7 +53,7 @@ class NoisyHead:
             return
         if "noisy.shift" not in state:
             state["noisy.shift"] = x.mean(0)  # sums about a rough mean keep their precision
-        x = x - state["noisy.shift"]
+        x = x.sub_(state["noisy.shift"])
         counts = self._fade("counts", torch.bincount(given, minlength=classes).to(x), keep)
         sums = self._fade("sums", x.new_zeros(classes, x.shape[1]).index_add_(0, given, x), keep) / counts.sum()
         mean, shares = sums.sum(0), counts / counts.sum()

@@ -169,11 +169,17 @@ class Relabeller:
 
     def _refit(self, batch_size: int, classes: int, step: int) -> None:
         self.encoder.refresh(step, encoder_lag(self.state))
-        if self.trusted is not None and self._refit_trusted(self.trusted, max(batch_size, 32), classes):
-            update_trust(self.state)
+        if self.trusted is not None:
+            labels, views = self._read_trusted(self.trusted, max(batch_size, 32), classes)
+            if len(labels):
+                given = None if labels.shape[1] == 1 else labels[:, 1].where(labels[:, 1] >= 0, classes)
+                scores = self.noisy_head.scores(self.noisy_head.compress(views))
+                self.trusted_head.refit(views, scores, labels[:, 0], given)
+                update_trust(self.state)
         set_dials(self.state, classes)
 
-    def _refit_trusted(self, trusted: TrustedSet, batch_size: int, classes: int) -> bool:
+    def _read_trusted(self, trusted: TrustedSet, batch_size: int, classes: int) -> tuple[Tensor, list[Tensor]]:
+        """The labels and views of the next trusted rows, less any whose logits are not finite."""
         like, parts = self.state["recent.x"], []
         refits = int(self.state["rows_count"][3])
         for batch in trusted.batches(refits * _TRUSTED_ROWS, _TRUSTED_ROWS, batch_size, classes):
@@ -184,10 +190,7 @@ class Relabeller:
         # Ranks may differ in their BatchNorm statistics, so all use the first one's features.
         columns = [from_first_rank(torch.cat(column)) for column in zip(*parts)]
         labels, *views = (column[columns[0][:, 0] >= 0] for column in columns)
-        if len(labels):
-            given = None if labels.shape[1] == 1 else labels[:, 1].where(labels[:, 1] >= 0, classes)
-            self.trusted_head.refit(views, self.noisy_head.scores(self.noisy_head.compress(views)), labels[:, 0], given)
-        return bool(len(labels))
+        return labels, views
 
 
 def _unit(view: Tensor, like: Tensor) -> Tensor:
