@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import labelnoise_toolkit as lt
+from labelnoise_toolkit.meta.features import FeatureReader
 from labelnoise_toolkit.meta.trusted_head import TrustedHead
 
 X, TRUE = blobs(2200, spread=1.5)
@@ -89,3 +90,19 @@ def test_held_out_predictions_equal_those_of_refitting_without_the_row():
         mean = 5 * (1 / 3 + (1 / 3 - onehot[row]) / 12)
         torch.testing.assert_close(plain_part[row], terms[0][row, rest] @ dual + mean, rtol=0, atol=1e-6)
         torch.testing.assert_close(local_part[row], terms[1][row, rest] @ dual, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("by_view", [False, True])
+def test_images_give_the_features_of_one_plain_pass(by_view):
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution, self.head = torch.nn.Conv2d(3, 4, 3), torch.nn.Linear(36, 3)
+
+        def forward(self, x):
+            x = self.convolution(x)
+            return self.head(x.view(len(x), -1) if by_view else x.flatten(1))
+
+    model, images = Net().double(), torch.randn(33, 3, 5, 5, dtype=torch.float64)
+    (features,), logits = FeatureReader(model, None).compute(images)
+    torch.testing.assert_close((features, logits), (model.convolution(images).flatten(1), model(images)))

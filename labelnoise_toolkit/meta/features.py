@@ -29,7 +29,7 @@ class FeatureReader:
             raise ValueError(f"The model has no layer {head!r}. Name one of its layers, such as {list(modules)[-3:]}.")
         self.model, self._head = model, head
         self._names: list[str] | None = None
-        self._images = False
+        self._images, self._channels_last = False, True
         self.autocast: tuple[str, torch.dtype] | None = None  # as the user's loop has it
 
     def compute(self, inputs: Any) -> tuple[list[Tensor], Tensor]:
@@ -38,9 +38,17 @@ class FeatureReader:
             self._names = self._choose(inputs)
         if not (self._images and isinstance(inputs, Tensor) and len(inputs) >= 32):
             return self._views(self._names, inputs)
-        # The user's activations are alive, and a conv net's first layers would add a third to them.
-        (first, first_logits), (second, second_logits) = (self._views(self._names, half) for half in inputs.chunk(2))
-        return [torch.cat(pair) for pair in zip(first, second)], torch.cat([first_logits, second_logits])
+        if self._channels_last and inputs.is_cpu:  # there it about halves the time of convolution and pooling
+            try:
+                return self._by_halves(self._names, inputs, torch.channels_last)
+            except RuntimeError:  # the model calls view()
+                self._channels_last = False
+        return self._by_halves(self._names, inputs, torch.preserve_format)
+
+    def _by_halves(self, names: list[str], images: Tensor, layout: torch.memory_format) -> tuple[list[Tensor], Tensor]:
+        """The user's activations are alive, and a conv net's first layers would add a third to them."""
+        views, logits = zip(*(self._views(names, half.to(memory_format=layout)) for half in images.chunk(2)))
+        return [torch.cat(pair) for pair in zip(*views)], torch.cat(logits)
 
     def _views(self, names: list[str], inputs: Any) -> tuple[list[Tensor], Tensor]:
         seen, logits = self._watch(names, inputs)
