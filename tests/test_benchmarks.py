@@ -25,6 +25,13 @@ TINY = ["model=small_conv", "pretrained=false", "size=16", "resize=20", "epochs=
 COLOURS = 40 + 170 * np.eye(3)
 
 
+@pytest.fixture(autouse=True)
+def restored_denormals():
+    """The runner flushes them for the whole process."""
+    yield
+    torch.set_flush_denormal(False)
+
+
 def picture(path, label):
     path.parent.mkdir(parents=True, exist_ok=True)
     noise = np.random.default_rng(list(path.name.encode())).normal(0, 10, (24, 30, 3))

@@ -50,8 +50,10 @@ def test_the_default_beats_one_anchor(with_features):
 
 def test_a_rare_class_is_estimated():
     matrix = np.array([[0.8, 0.19, 0.01], [0.19, 0.8, 0.01], [0.15, 0.15, 0.7]])
-    probs, given, x, _ = problem(10_000, torch.tensor([0.49, 0.49, 0.02]), matrix)
-    assert lt.transition_error(lt.TransitionEstimator().fit(probs, given, x).transition_, matrix) < 0.1
+    probs, _, x, true = problem(10_000, torch.tensor([0.49, 0.49, 0.02]), matrix)
+    draws = (lt.ClassDependentNoiser(matrix, seed).corrupt(true) for seed in range(8))  # 200 rows make one draw erratic
+    errors = [lt.transition_error(lt.TransitionEstimator().fit(probs, given, x).transition_, matrix) for given in draws]
+    assert np.mean(errors) < 0.1
 
 
 def test_a_missing_class_keeps_its_label_and_is_reported():

@@ -99,7 +99,9 @@ class FeatureDependentNoiser(Noiser):
             self.teacher_spread_ = feature_spread(teacher, true)
         else:
             given = as_probs(probs, len(true))
-            scores = np.log(np.maximum(given, np.finfo(given.dtype).smallest_subnormal), dtype=np.float64)
+            limits = np.finfo(given.dtype)
+            with np.errstate(divide="ignore"):  # the floor comes after the log, as denormals may be flushed to zero
+                scores = np.log(given, dtype=np.float64).clip(min=(limits.minexp - limits.nmant) * np.log(2))
             self.teacher_spread_ = None
         self.spread_ = feature_spread(scores if probs is None else scores - scores.mean(1, keepdims=True), true)
         rows = np.arange(len(true))
