@@ -134,9 +134,11 @@ def test_every_format_version_loads_whole_and_trains_on(version, kind):
     criterion, saved = build(kind, model, trusted, y), fixture[kind]["criterion"]
     model.load_state_dict(fixture[kind]["model"])
     criterion.load_state_dict(saved)
-    loaded, derived = criterion.state_dict(), {"format_version", "contents", "dials", "noisy.accuracy"}
+    loaded, derived = criterion.state_dict(), {"format_version"}
+    if version == 1 and "dials" in saved:
+        derived |= {"contents", "dials", "noisy.accuracy"}
     assert_same(*({key: state[key] for key in state.keys() - derived} for state in (saved, loaded)))
-    if "dials" in saved:
+    if "dials" in derived:
         torch.testing.assert_close(loaded["dials"][:, : saved["dials"].shape[1]], saved["dials"])
     assert train(model, criterion, x, y, 24, batch=128, start=20).isfinite().all() and criterion.step == 24
 

@@ -206,7 +206,7 @@ def test_the_defaults_correct_labels_on_any_model(kind, name):
     model, criterion, x, y = setup(kind, MODELS[name](), warmup_steps=24)
     train(model, criterion, x, y, 80, optimizer=torch.optim.Adam(model.parameters(), 0.01))
     labels = criterion.soft_labels if kind == "bank" else criterion.soft_labels(x, y)
-    assert (labels.argmax(1) == blobs(304)[1][:256]).float().mean() > 0.82  # 70% of the given labels are right
+    assert (labels.argmax(1) == blobs(304)[1][:256]).float().mean() > 0.85  # 70% of the given labels are right
 
 
 @pytest.mark.parametrize("name", sorted(set(MODELS) - {"data parallel"}))
