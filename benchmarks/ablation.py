@@ -8,11 +8,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from labelnoise_toolkit.meta.lookahead import meta_gradient
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from labelnoise_toolkit import SoftLabelBank
-from labelnoise_toolkit.meta.lookahead import meta_gradient
 
 from .datasets.task import Rows
 from .methods import EARLY, Method

@@ -6,9 +6,11 @@ Names load on first use, so that the noisers, the estimator and the audit never 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
+    from ._batch import Batch as Batch
+    from ._criterion import Criterion as Criterion
     from .audit import Suspects as Suspects
     from .audit import rank_suspects as rank_suspects
     from .audit import rows_to_verify as rows_to_verify
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from .losses.robust import Bootstrap as Bootstrap
     from .meta.bank import SoftLabelBank as SoftLabelBank
     from .meta.net import MetaLabelNet as MetaLabelNet
+    from .meta.values import Targets as Targets
+    from .noise.base import Noiser as Noiser
     from .noise.class_dependent import ClassDependentNoiser as ClassDependentNoiser
     from .noise.class_dependent import UniformNoiser as UniformNoiser
     from .noise.feature_dependent import FeatureDependentNoiser as FeatureDependentNoiser
@@ -33,12 +37,15 @@ if TYPE_CHECKING:
     from .noise.matrices import confusion_based_matrix as confusion_based_matrix
     from .noise.matrices import pair_flip_matrix as pair_flip_matrix
     from .noise.matrices import uniform_matrix as uniform_matrix
+    from .relabel.config import RelabelConfig as RelabelConfig
     from .transition.estimator import TransitionEstimator as TransitionEstimator
     from .transition.estimator import TransitionWarning as TransitionWarning
     from .transition.matrix import check_transition as check_transition
     from .transition.matrix import transition_error as transition_error
 
 _MODULES = {
+    "_batch": "Batch",
+    "_criterion": "Criterion",
     "audit": "Suspects rank_suspects rows_to_verify",
     "classifier": "NoisyLabelClassifier",
     "data": "IndexedDataset predict_probs",
@@ -47,10 +54,13 @@ _MODULES = {
     "losses.robust": "ELR GCE SCE Bootstrap",
     "meta.bank": "SoftLabelBank",
     "meta.net": "MetaLabelNet",
+    "meta.values": "Targets",
+    "noise.base": "Noiser",
     "noise.class_dependent": "ClassDependentNoiser UniformNoiser",
     "noise.feature_dependent": "FeatureDependentNoiser feature_spread",
     "noise.local": "LocallyConcentratedNoiser",
     "noise.matrices": "class_map_matrix confusion_based_matrix pair_flip_matrix uniform_matrix",
+    "relabel.config": "RelabelConfig",
     "transition.estimator": "TransitionEstimator TransitionWarning",
     "transition.matrix": "check_transition transition_error",
 }

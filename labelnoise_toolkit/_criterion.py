@@ -2,60 +2,53 @@
 
 import zlib
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
 from ._arrays import UNLABELLED
+from ._batch import Batch, check_range
 from ._distributed import world_size
 from ._models import logits_of
+from ._state import State, Stateful, under
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Reduction = Literal["mean", "sum", "none"]
-_HEADER = ("format_version", "kind", "contents", "step", "classes")
+_HEADER = ("format_version", "kind", "step", "classes")
 
 
-@dataclass
-class Batch:
-    """One call's arguments. ``logits`` are float32 or float64; ``output`` is the tensor as it was passed."""
-
-    logits: Tensor
-    output: Tensor
-    target: Tensor
-    inputs: Any
-    index: Any
-    learning: bool
-    checked: bool
-    autocast: tuple[str, torch.dtype] | None
-
-
-class Criterion(nn.Module):
+class Criterion(Stateful):
     """Base of all criteria, called as ``criterion(logits, target, inputs=x, index=i)``.
 
-    Learned state is a dict of tensors, not buffers: ``.half()`` would round buffers, and DistributedDataParallel
-    would overwrite them. It follows the logits to their device.
+    A subclass defines `row_losses`. It may have parameters, buffers and child modules, which save and load as usual.
+
+    Args:
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
 
     Attributes:
         step: Training calls so far. Calls in eval mode or under ``no_grad`` do not count.
+
+    >>> class MeanAbsoluteError(Criterion):
+    ...     def row_losses(self, batch):
+    ...         return 1 - batch.logits.softmax(1).gather(1, batch.target.clamp(min=0)[:, None])[:, 0]
+    >>> MeanAbsoluteError()(torch.zeros(2, 4), torch.tensor([0, -100]))
+    tensor(0.7500)
     """
 
-    def __init__(self, reduction: Reduction) -> None:
+    def __init__(self, reduction: Reduction = "mean") -> None:
         super().__init__()
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
         self.reduction = reduction
         self.step = 0
         self._classes = 0
-        self._state: dict[str, Tensor] = {}
         self._device: torch.device | None = None
         self._calls = 0
 
     @torch.compiler.disable
-    def forward(self, logits: Any, target: Tensor, inputs: Any = None, index: Any = None, **_: Any) -> Tensor:
+    def forward(self, logits: Any, target: Tensor, inputs: Any = None, index: Any = None, **unknown: Any) -> Tensor:
         """The loss of a batch.
 
         Args:
@@ -63,33 +56,41 @@ class Criterion(nn.Module):
             target: Class numbers, shape (batch,). -100 marks an unlabelled row.
             inputs: What the model was called with: a tensor, a tuple of arguments or a mapping of keywords.
             index: Each row's position in the training set, as `IndexedDataset` yields it.
+            **unknown: Refused, so that no setting is dropped without a word.
         """
-        batch = self._read(logits_of(logits), target, inputs, index)
-        device = batch.logits.device
-        if device != self._device:
-            self._move(device)
-        if not len(batch.target) and not (batch.learning and world_size() > 1):
-            return batch.logits.sum(1) if self.reduction == "none" else batch.logits.sum()
-        with torch.autocast(device.type, enabled=False) if batch.autocast else nullcontext():
-            losses, unlabelled_count = self._losses(batch)
-        if batch.learning:
-            self.step += 1
-            self._classes = batch.logits.shape[1]
-        if self.reduction == "none":
-            return losses
-        if self.reduction == "sum" or not len(losses):
-            return losses.sum()
-        return losses.mean() if unlabelled_count else losses.sum() / (batch.target != UNLABELLED).sum().clamp_(min=1)
+        if unknown:
+            raise TypeError(f"{type(self).__name__} does not take {sorted(unknown)}. Pass only inputs= and index=.")
+        return self._loss_of(self._read(logits, target, inputs, index))
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
-        """Each row's loss, and whether unlabelled rows count towards the mean."""
+    def row_losses(self, batch: Batch) -> Tensor:
+        """Each row's loss, with autocast off. Unlabelled rows' are dropped. Learn only if ``batch.learning``."""
         raise NotImplementedError
 
     def metrics(self) -> dict[str, float]:
         """A few figures for a logger. Reading them waits for the device."""
         return {"step": float(self.step)}
 
-    def _read(self, output: Tensor, target: Tensor, inputs: Any, index: Any) -> Batch:
+    def _loss_of(self, batch: Batch) -> Tensor:
+        labelled = batch.target != UNLABELLED
+        if nothing_to_do(batch):
+            return self._reduce(batch.logits.sum(1), labelled.sum())
+        with full_precision(batch.logits):
+            losses = self.row_losses(batch).where(labelled, 0)
+        self._count(batch)
+        return self._reduce(losses, labelled.sum())
+
+    def _reduce(self, losses: Tensor, count: Tensor) -> Tensor:
+        if self.reduction == "none":
+            return losses
+        return losses.sum() if self.reduction == "sum" else losses.sum() / count.clamp(min=1)
+
+    def _count(self, batch: Batch) -> None:
+        if batch.learning:
+            self.step += 1
+            self._classes = batch.logits.shape[1]
+
+    def _read(self, output: Any, target: Tensor, inputs: Any, index: Any) -> Batch:
+        output = logits_of(output)
         if output.dim() != 2 or output.shape[1] < 2 or not output.is_floating_point():
             raise ValueError(
                 f"logits must be floats of shape (batch, classes) with two classes or more, not {tuple(output.shape)} "
@@ -121,109 +122,82 @@ class Criterion(nn.Module):
         logits = output if output.element_size() >= 4 else output.float()
         kind, learning = output.device.type, self.training and torch.is_grad_enabled()
         autocast = (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
+        self._follow(output.device)
         return Batch(logits, output, target, inputs, index, learning, checked, autocast)
+
+    def _follow(self, device: torch.device) -> None:
+        if device != self._device:
+            self._device = device
+            for _, part in self.parts():
+                part.move(device)
 
     def _class_source(self) -> str:
         return "the criterion's state"
 
-    def _move(self, device: torch.device) -> None:
-        for key, value in self._state.items():
-            self._state[key] = value.to(self._home(key, device))
-        self._device = device
-
-    def _home(self, key: str, device: torch.device) -> torch.device:
-        """Where a piece of state lives. Counters stay on the host, where reading them is free."""
-        return torch.device("cpu") if key.endswith("_count") else device
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Criterion":
-        self._move(fn(torch.empty(0, device=self._device)).device)
-        return self
-
     def _kind(self) -> str:
         return type(self).__name__
 
-    def _check_saved(self, state: dict[str, Tensor]) -> None:
-        """Raise ValueError if saved state was learned on other data."""
+    def _migrate(self, old: State) -> State:
+        """Today's entries for those of format 1 or 2, both less their header."""
+        return old
 
-    def _migrate(self, state: dict[str, Tensor], version: int) -> None:
-        """Bring saved state up to today's format, by replacing its entries."""
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._device = None  # the next call brings all state to the logits
+        return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        header = FORMAT_VERSION, _digest(self._kind()), _digest(*self._state), self.step, self._classes
+        header = FORMAT_VERSION, _digest(self._kind()), self.step, self._classes
         destination.update({prefix + key: torch.tensor(value) for key, value in zip(_HEADER, header)})
-        destination.update({prefix + key: value for key, value in self._state.items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *_: Any
+        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
-        state = {key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)}
+        """Check everything before anything changes. torch then hands the children what is left in ``state_dict``."""
+        state = under(state_dict, prefix)
         if prefix and not state:  # a parent module's checkpoint from before it had this criterion
             missing.append(prefix + _HEADER[0])
             return
         if not set(_HEADER) <= set(state):
             raise ValueError("This is not a criterion's saved state. Pass all of what criterion.state_dict() gave.")
-        version, kind, contents, step, classes = (int(state.pop(key)) for key in _HEADER)
+        version, kind, step, classes = (int(state.pop(key)) for key in _HEADER)
         if not 1 <= version <= FORMAT_VERSION:
             raise ValueError(f"The state has format version {version}, not 1 to {FORMAT_VERSION}. Upgrade the toolkit.")
         if kind != _digest(self._kind()):
             raise ValueError(f"The state is not from a {self._kind()}. Build the criterion as it was when saved.")
-        if contents != _digest(*state):
-            raise ValueError("The state has entries missing or added. Pass all of what criterion.state_dict() gave.")
         if self._classes and classes and classes != self._classes:
             raise ValueError(f"The state has {classes} classes, not {self._classes}. Load one saved on this data.")
-        self._check_saved(state)
-        self._migrate(state, version)
-        device = self._device or torch.device("cpu")
-        loaded = {key: value.detach().to(self._home(key, device), copy=True) for key, value in state.items()}
-        self._state.clear()
-        self._state.update(loaded)
-        self.step, self._classes = step, classes or self._classes
+        if version < FORMAT_VERSION:
+            if int(state.pop("contents", -1)) != _digest(*state):
+                raise ValueError(_INCOMPLETE)
+            state = self._migrate(state)
+        self._check_parts(state)
+        for key in under(state_dict, prefix):
+            del state_dict[prefix + key]
+        state_dict.update({prefix + key: value for key, value in state.items()})
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
+        self.step, self._classes, self._device = step, classes or self._classes, None
+
+    def _check_parts(self, state: State) -> None:
+        for prefix, part in self.parts():
+            own = part.own_entries(state, prefix)
+            if any(name not in own and not isinstance(getattr(part, name), dict) for name in part.saved):
+                raise ValueError(_INCOMPLETE)
+            part.check_saved(own)
+
+
+_INCOMPLETE = "The state has entries missing or added. Pass all of what criterion.state_dict() gave."
 
 
 def _digest(*names: str) -> int:
     return zlib.crc32(" ".join(sorted(names)).encode())
 
 
-def check_range(labels: Tensor, classes: int, name: str) -> None:
-    values = labels.cpu().numpy()
-    if values.size and (values.max() >= classes or values.min() < 0):
-        bad = values[(values >= classes) | ((values < 0) & (values != UNLABELLED))]
-        if bad.size:
-            raise ValueError(
-                f"{name} holds the label {bad[0]}, out of range for {classes} classes. "
-                f"Number the classes from 0 to {classes - 1}, and mark an unlabelled row with -100."
-            )
+def nothing_to_do(batch: Batch) -> bool:
+    """An empty batch is skipped, unless other processes wait for this one's rows."""
+    return not len(batch.target) and not (batch.learning and world_size() > 1)
 
 
-def read_index(batch: Batch, rows: int, owner: str) -> Tensor:
-    """The batch's checked row numbers."""
-    if batch.index is None:
-        raise ValueError(f"{owner} needs each row's position. Wrap the data in IndexedDataset and pass index=i.")
-    index = torch.as_tensor(batch.index)
-    if index.is_floating_point() or index.dtype == torch.bool or index.shape != batch.target.shape:
-        raise ValueError(
-            f"index must hold one whole row number for each of the {len(batch.target)} rows, not {index.dtype} of "
-            f"shape {tuple(index.shape)}. Pass the index that IndexedDataset yields."
-        )
-    if batch.checked and len(index):
-        values = index.cpu().numpy()
-        if values.min() < 0 or values.max() >= rows:
-            raise ValueError(
-                f"index runs from {values.min()} to {values.max()}, out of range for {rows} rows. "
-                f"Wrap the data in IndexedDataset after splitting it, and build {owner} from those same rows."
-            )
-    return index.to(batch.target.device, torch.long, non_blocking=batch.target.is_cuda)
-
-
-def cross_entropy(batch: Batch) -> Tensor:
-    return F.cross_entropy(batch.logits, batch.target, reduction="none")
-
-
-def merge_repeats(index: Tensor, values: Tensor, *, total: bool = False) -> Tensor:
-    """Give rows that share an index their mean or total, so that writing them to a table has one outcome."""
-    if index.device.type == "cpu" and len(set(index.tolist())) == len(index):
-        return values
-    ordered = index.sort().values
-    first = torch.searchsorted(ordered, index)
-    sums = torch.zeros_like(values).index_add_(0, first, values)[first]
-    return sums if total else sums / (torch.searchsorted(ordered, index, right=True) - first)[:, None]
+def full_precision(logits: Tensor) -> AbstractContextManager[Any]:
+    kind = logits.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()

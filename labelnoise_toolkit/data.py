@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from tqdm.auto import tqdm
 
-from ._models import call, evaluating, to_model, unwrap
+from ._compat import unwrap
+from ._models import call, evaluating, to_model
 
 LABEL_KEYS = ("labels", "label")
 

@@ -13,7 +13,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from labelnoise_toolkit.meta import encoder, rehearsal
+from labelnoise_toolkit.meta import teacher
+from labelnoise_toolkit.relabel import trusted_rows
 
 STEPS, BATCH = 20, 128
 
@@ -52,10 +53,9 @@ def sharded(model):
 
 
 def main():
-    rehearsal._LEAST_ROWS = 2
     kinds = [kind for kind in ALL if kind not in PUBLISHED]
     alone = {kind: run_alone(kind) for kind in kinds}
-    with patch.object(encoder, "is_sharded"), patch.object(rehearsal, "is_sharded"):  # a mock's answer is true
+    with patch.object(teacher, "is_sharded"), patch.object(trusted_rows, "is_sharded"):  # a mock's answer is true
         alone_as_if_sharded = {kind: run_alone(kind) for kind in DEFAULTS}
     dist.init_process_group("gloo")
     wraps = [nn.parallel.DistributedDataParallel, sharded]

@@ -28,7 +28,8 @@ def mlp(width=20, classes=3, hidden=32, seed=0):
     return nn.Sequential(*layers)
 
 
-def noisy_blobs(rows=256, trusted=48):
+def noisy_blobs(rows=256, trusted=96):
+    """Enough rows that some are held out, and enough trusted rows that some are trained on."""
     x, true = blobs(rows + trusted)
     given = lt.UniformNoiser(0.3, 0).corrupt(true)
     return x[:rows], given[:rows], TensorDataset(x[rows:], true[rows:], given[rows:])

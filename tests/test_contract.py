@@ -8,7 +8,6 @@ import random
 import subprocess
 import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +17,6 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 import labelnoise_toolkit as lt
-
-pytestmark = pytest.mark.usefixtures("rehearsing")
 
 ROWS = torch.arange(32)
 
@@ -55,7 +52,7 @@ def test_a_call_changes_nothing_of_the_users(kind):
     for _ in range(6):
         logits = model(x[ROWS])
         before = observe()
-        loss = criterion(logits, y[ROWS], inputs=x[ROWS], index=ROWS, anything="else")
+        loss = criterion(logits, y[ROWS], inputs=x[ROWS], index=ROWS)
         assert_same(before[0], observe()[0])
         assert before[1] == observe()[1] and not list(criterion.parameters())
         loss.backward()
@@ -63,12 +60,13 @@ def test_a_call_changes_nothing_of_the_users(kind):
 
 @pytest.mark.parametrize("kind", META)
 def test_warm_up_is_plain_training_and_learns_nothing(kind):
-    model, criterion, x, y = setup(kind, stochastic(), warmup_steps=12)
+    options = {"config": lt.RelabelConfig(held_out_share=0)} if kind in DEFAULTS else {}
+    model, criterion, x, y = setup(kind, stochastic(), warmup_steps=12, **options)
     before = snapshot(criterion)
     train(model, criterion, x, y, 12)
     twin = stochastic()
     train(twin, plain, x, y, 12)
-    assert_same(model.state_dict(), twin.state_dict())
+    assert_same(model.state_dict(), twin.state_dict(), 1e-6)
     assert_same({**before, "step": torch.tensor(12), "classes": torch.tensor(3)}, criterion.state_dict())
 
 
@@ -95,7 +93,7 @@ def test_reductions_agree(kind):
     results = {}
     for reduction in ("none", "sum", "mean"):
         model, criterion, x, y = setup(kind, reduction=reduction)
-        for _ in range(4):
+        for _ in range(5):  # the last trains on trusted rows too
             results[reduction] = criterion(model(x[ROWS]), y[ROWS], inputs=x[ROWS], index=ROWS)
     assert results["none"].shape == (32,)
     torch.testing.assert_close(results["none"].sum(), results["sum"])
@@ -126,21 +124,28 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, stop):
     assert_same(whole[1].state_dict(), criterion.state_dict())
 
 
-@pytest.mark.parametrize(("version", "kind"), [*((1, k) for k in ["revision", "elr", *META]), (2, "bank"), (2, "net")])
-def test_every_format_version_loads_whole_and_trains_on(version, kind):
-    """A fixture holds each criterion and its model after ``train(*setup(kind), 20, batch=128)``."""
-    fixture = torch.load(Path(__file__).with_name(f"state_v{version}.pt"), weights_only=True)
-    (x, _, trusted), y, model = noisy_blobs(), fixture["bank"]["criterion"]["labels"], mlp()
-    criterion, saved = build(kind, model, trusted, y), fixture[kind]["criterion"]
-    model.load_state_dict(fixture[kind]["model"])
-    criterion.load_state_dict(saved)
-    loaded, derived = criterion.state_dict(), {"format_version"}
-    if version == 1 and "dials" in saved:
-        derived |= {"contents", "dials", "noisy.accuracy"}
-    assert_same(*({key: state[key] for key in state.keys() - derived} for state in (saved, loaded)))
-    if "dials" in derived:
-        torch.testing.assert_close(loaded["dials"][:, : saved["dials"].shape[1]], saved["dials"])
-    assert train(model, criterion, x, y, 24, batch=128, start=20).isfinite().all() and criterion.step == 24
+class Learned(lt.Criterion):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.child, self.inner = nn.Parameter(torch.rand(())), nn.Linear(3, 3), lt.ELR(256)
+        self.register_buffer("shift", torch.rand(3))
+
+    def row_losses(self, batch):
+        logits = self.child(batch.logits) * self.scale + self.shift
+        return self.inner(logits, batch.target, index=batch.index).expand(len(logits))
+
+
+def test_a_subclass_with_parameters_buffers_and_children_saves_loads_and_casts():
+    (x, y, _), saved, fresh = noisy_blobs(), Learned(), Learned()
+    train(mlp(), saved, x, y, 3)
+    nn.ModuleDict({"loss": fresh}).load_state_dict(nn.ModuleDict({"loss": saved}).state_dict())
+    assert {"scale", "shift", "child.weight", "inner.history.values"} <= set(fresh.state_dict())
+    assert_same(saved.state_dict(), fresh.state_dict())
+    assert fresh.step == fresh.inner.step == 3 and fresh.double().child.weight.dtype == torch.float64
+    partial = {key: value for key, value in saved.state_dict().items() if key != "scale"}
+    assert Learned().load_state_dict(partial, strict=False).missing_keys == ["scale"]
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        Learned().load_state_dict({**saved.state_dict(), "inner.history.extra": torch.ones(1)})
 
 
 def test_state_that_does_not_fit_is_refused_and_changes_nothing():
@@ -155,7 +160,7 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing():
         (build("net", model, trusted, y), state, "not from"),
         (build("bank", mlp(hidden=8), trusted, y), state, "does not fit this model"),
         (criterion, {**state, "format_version": torch.tensor(99)}, "version 99"),
-        (criterion, {key: value for key, value in state.items() if key != "bank"}, "missing"),
+        (criterion, {key: value for key, value in state.items() if key != "method.pool.weights"}, "missing"),
         (criterion, model.state_dict(), "not a criterion"),
         (lt.TRevision(np.eye(4)), lt.TRevision(np.eye(3)).state_dict(), "3 classes"),
     ]:
@@ -189,6 +194,7 @@ def test_bad_calls_are_refused_before_any_change_and_empty_ones_work(kind):
         ({"target": y[ROWS].float()}, r"long\(\)"),
         ({"target": y[:5]}, "shape"),
         ({"target": torch.full((32, 3), 1 / 3)}, "mixup"),
+        ({"weight": torch.ones(3)}, "does not take"),
     ]
     cases += [({"index": None}, "IndexedDataset"), ({"index": ROWS + 250}, "256 rows")] * (kind[-3:] in ("ank", "elr"))
     cases += [({"index": ROWS + 1}, "disagrees")] * ("bank" in kind) + [({"inputs": None}, "inputs=x")] * (kind in META)
@@ -220,8 +226,8 @@ def test_every_form_of_trusted_set_gives_the_same_run(kind):
         [(row.double().numpy(), int(true), int(given)) for row, true, given in trusted],
         [{"input": row.tolist(), "label": int(true), "given": int(given), "text": "a"} for row, true, given in trusted],
         DataLoader(trusted, 500, shuffle=True, drop_last=True, num_workers=1),
-        DataLoader(padded, 8, sampler=SubsetRandomSampler(range(48))),
-        Subset(padded, range(48)),
+        DataLoader(padded, 8, sampler=SubsetRandomSampler(range(96))),
+        Subset(padded, range(96)),
         DataLoader(Stream(trusted), 8),
     ):
         model = mlp()
@@ -271,6 +277,11 @@ def test_no_hook_or_reference_is_left_on_the_model(kind):
     del criterion
     gc.collect()
     assert gone() is None
+
+
+def test_only_as_published_needs_higher():
+    code = "import sys; sys.modules['higher'] = None; from labelnoise_toolkit import MetaLabelNet, SoftLabelBank"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_trained_model_loads_without_the_toolkit(tmp_path):

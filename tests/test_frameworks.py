@@ -7,8 +7,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import labelnoise_toolkit as lt
 
-pytestmark = pytest.mark.usefixtures("rehearsing")
-
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ALL)

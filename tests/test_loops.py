@@ -5,15 +5,30 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import ALL, DEFAULTS, META, PUBLISHED, assert_same, blobs, build, mlp, noisy_blobs, rows_at, setup, train
+from support import (
+    ALL,
+    DEFAULTS,
+    META,
+    PUBLISHED,
+    accuracy,
+    assert_same,
+    blobs,
+    build,
+    mlp,
+    noisy_blobs,
+    plain,
+    rows_at,
+    setup,
+    train,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import labelnoise_toolkit as lt
-
-pytestmark = pytest.mark.usefixtures("rehearsing")
+from labelnoise_toolkit._compat import unwrap
+from labelnoise_toolkit.meta.features import FeatureReader
 
 
 class Wrapped(nn.Module):
@@ -37,8 +52,11 @@ class Wrapped(nn.Module):
         return {"object": SimpleNamespace(logits=logits), "dict": {"logits": logits}}.get(self.how, logits)
 
 
-def reference(kind, steps=8):
-    return train(*setup(kind), steps)
+STEPS = 14  # past the first pass over the rows, after which a bank asks the teacher about only some batches
+
+
+def reference(kind):
+    return train(*setup(kind), STEPS)
 
 
 @pytest.mark.parametrize("kind", ALL)
@@ -52,7 +70,7 @@ def test_other_routes_to_the_same_logits_give_the_same_run(kind, how):
         with pytest.raises(ValueError, match="use_reentrant=False"):
             train(*setup(kind, model), 8)
     else:
-        torch.testing.assert_close(train(*setup(kind, model), 8), reference(kind))
+        torch.testing.assert_close(train(*setup(kind, model), STEPS), reference(kind))
 
 
 @pytest.mark.parametrize("kind", META)
@@ -69,7 +87,7 @@ def test_tuple_and_mapping_inputs(kind, keywords):
         parts = inputs[:, :5], inputs[:, 5:]
         return inner(logits, target, inputs=dict(zip(("left", "right"), parts)) if keywords else parts, index=index)
 
-    torch.testing.assert_close(train(model, criterion, x, y, 8), reference(kind))
+    torch.testing.assert_close(train(model, criterion, x, y, STEPS), reference(kind))
 
 
 @pytest.mark.parametrize("kind", DEFAULTS)
@@ -80,7 +98,7 @@ def test_another_forward_pass_before_the_call_does_no_harm(kind):
         model(x[-32:])
         return inner(logits, target, **keywords)
 
-    torch.testing.assert_close(train(model, criterion, x, y, 8), reference(kind))
+    torch.testing.assert_close(train(model, criterion, x, y, STEPS), reference(kind))
 
 
 @pytest.mark.parametrize("kind", ALL)
@@ -99,7 +117,7 @@ def test_compile(kind, style):
         def criterion(logits, target, inputs, index):
             return step(inputs, target, index)
 
-    torch.testing.assert_close(train(model, criterion, x, y, 8), reference(kind))
+    torch.testing.assert_close(train(model, criterion, x, y, STEPS), reference(kind))
 
 
 @pytest.mark.parametrize("kind", ALL)
@@ -125,7 +143,7 @@ def test_autocast_scaler_accumulation_clipping_and_schedule(kind, dtype, device)
                 scaler.unscale_(optimizer)
                 nn.utils.clip_grad_norm_(model.parameters(), 1)
                 scaler.step(optimizer), scaler.update(), schedule.step(), optimizer.zero_grad()
-        assert all(value.element_size() >= 4 for value in criterion.state_dict().values())
+        assert all(v.element_size() >= 4 for v in criterion.state_dict().values() if v.is_floating_point())
         return torch.stack(losses)
 
     torch.testing.assert_close(run(True), run(False), rtol=0.15, atol=0.05)
@@ -199,14 +217,32 @@ MODELS = {
 }
 
 
+FEATURE_WIDTHS = {"lstm": [8], "gru": [8], "attention": [8], "no linear layer": [3], "linear only": [20]}
+FEATURE_WIDTHS |= {"tied": [20, 20, 20], "lora": [32, 2, 32]}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_feature_layers_of_any_model_are_found(name):
+    model, x = unwrap(MODELS[name]()).eval(), blobs(9)[0]
+    features, logits = FeatureReader(model, None).read(x)
+    assert [layer.shape for layer in features] == [(9, width) for width in FEATURE_WIDTHS.get(name, [20, 32, 32])]
+    torch.testing.assert_close(logits, model(x))
+
+
 @pytest.mark.parametrize("kind", DEFAULTS)
 @pytest.mark.parametrize("name", MODELS)
-def test_the_defaults_correct_labels_on_any_model(kind, name):
-    torch.manual_seed(0)
-    model, criterion, x, y = setup(kind, MODELS[name](), warmup_steps=24)
-    train(model, criterion, x, y, 80, optimizer=torch.optim.Adam(model.parameters(), 0.01))
-    labels = criterion.soft_labels if kind == "bank" else criterion.soft_labels(x, y)
-    assert (labels.argmax(1) == blobs(304)[1][:256]).float().mean() > 0.85  # 70% of the given labels are right
+def test_the_defaults_undo_noise_that_plain_training_cannot_on_any_model(kind, name):
+    x, true = blobs(712)
+    given, test = lt.ClassDependentNoiser([[1, 0, 0], [0.7, 0.3, 0], [0, 0, 1]], 0).corrupt(true), blobs(600, seed=1)
+
+    def score(make):
+        torch.manual_seed(0)
+        model = MODELS[name]()
+        train(model, make(model), x[:512], given[:512], 120, optimizer=torch.optim.Adam(model.parameters(), 0.01))
+        return accuracy(model, *test)
+
+    trusted = TensorDataset(x[512:], true[512:], given[512:])
+    assert score(lambda model: build(kind, model, trusted, given[:512], 24)) > score(lambda _: plain) + 12
 
 
 @pytest.mark.parametrize("name", sorted(set(MODELS) - {"data parallel"}))
@@ -235,15 +271,17 @@ def test_the_published_gradient_is_exact_on_any_model(name):
 def test_the_published_methods_run_on_float32_kernels(kind, name):
     model, criterion, x, y = setup(kind, MODELS[name]())
     train(model, criterion, x, y, 3)
-    before = criterion.state_dict()["bank" if "bank" in kind else "net.weight"].clone()
+    before = criterion.state_dict()["method.changes.values" if "bank" in kind else "method.weight"].clone()
     assert train(model, criterion, x, y, 5).isfinite().all()
-    assert not torch.equal(before, criterion.state_dict()["bank" if "bank" in kind else "net.weight"])
+    assert not torch.equal(
+        before, criterion.state_dict()["method.changes.values" if "bank" in kind else "method.weight"]
+    )
 
 
 def test_a_named_head_is_used_and_a_wrong_name_refused():
     model, criterion, x, y = setup("published net", convolutional(), head="4")
     train(model, criterion, x, y, 3)
-    assert criterion.state_dict()["net.weight"].shape == (8 + 1, 3)
+    assert criterion.state_dict()["method.weight"].shape == (8 + 1, 3)
     with pytest.raises(ValueError, match="no layer 'fc'"):
         setup("net", head="fc")
 
@@ -267,7 +305,7 @@ def test_workers_repeated_rows_and_other_optimizers(kind, optimizer):
 def test_a_cuda_step_between_refits_does_not_wait_for_the_device(kind):
     model, criterion, x, y = setup(kind)
     model, x, y = model.cuda(), x.cuda(), y.cuda()
-    train(model, criterion, x, y, 26)  # the next step trains on trusted rows too
+    train(model, criterion, x, y, 24)  # the next step trains on trusted rows too
     index = torch.arange(32, device="cuda")
     inputs, target = x[index], y[index]
     torch.cuda.set_sync_debug_mode("error")

@@ -5,12 +5,10 @@ import pytest
 import torch
 from sklearn.metrics import average_precision_score
 from support import DEFAULTS, accuracy, blobs, build, mlp, plain, train
-from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import labelnoise_toolkit as lt
 from labelnoise_toolkit.meta.features import FeatureReader
-from labelnoise_toolkit.meta.trusted_head import TrustedHead
 
 X, TRUE = blobs(2200, spread=1.5)
 
@@ -66,7 +64,7 @@ def test_the_bank_starts_at_the_given_labels_and_has_no_suspects_yet():
 def test_a_large_bank_is_held_in_half_precision_with_the_same_labels():
     given = lt.UniformNoiser(0.3, 0).corrupt(TRUE)
     full, half = (fit("bank", given, None, 120, max_gib=size)[1] for size in (1, 3 * 2000 * 3 / 2**30))
-    assert half.state_dict()["bank"].dtype == torch.float16
+    assert half.state_dict()["method.bank.model.values"].dtype == torch.float16
     torch.testing.assert_close(half.soft_labels, full.soft_labels, rtol=0, atol=0.05)
 
 
@@ -75,21 +73,6 @@ def test_state_does_not_grow_with_training(kind):
     trusted = TensorDataset(X[2000:], TRUE[2000:])
     short, long = (fit(kind, TRUE, trusted, steps)[1].state_dict() for steps in (70, 400))
     assert {key: value.shape for key, value in short.items()} == {key: value.shape for key, value in long.items()}
-
-
-def test_held_out_predictions_equal_those_of_refitting_without_the_row():
-    views = [torch.randn(12, width, generator=torch.Generator().manual_seed(width)).double() for width in (5, 4)]
-    onehot, same = F.one_hot(torch.arange(12) % 3).double(), (torch.arange(12)[:, None] % 2 == torch.arange(12) % 2)
-    plain_part, local_part = TrustedHead({"noisy.classwise": torch.tensor(0.0)})._regress(views, onehot, same.double())
-    early, last = (view - view.mean(0) for view in views)
-    gaussian = (-torch.cdist(last, last).square() / 2 / last.square().sum(1).mean()).exp()
-    terms = gaussian + 1.5 * early @ early.T / early.square().sum(1).mean(), gaussian * same
-    for row in range(12):
-        rest = torch.arange(12) != row
-        dual = 5 * torch.linalg.solve(sum(terms)[rest][:, rest] + 0.5 * torch.eye(11), onehot[rest] - 1 / 3)
-        mean = 5 * (1 / 3 + (1 / 3 - onehot[row]) / 12)
-        torch.testing.assert_close(plain_part[row], terms[0][row, rest] @ dual + mean, rtol=0, atol=1e-6)
-        torch.testing.assert_close(local_part[row], terms[1][row, rest] @ dual, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("by_view", [False, True])
@@ -104,5 +87,5 @@ def test_images_give_the_features_of_one_plain_pass(by_view):
             return self.head(x.view(len(x), -1) if by_view else x.flatten(1))
 
     model, images = Net().double(), torch.randn(33, 3, 5, 5, dtype=torch.float64)
-    (features,), logits = FeatureReader(model, None).compute(images)
+    (features,), logits = FeatureReader(model, None).read(images)
     torch.testing.assert_close((features, logits), (model.convolution(images).flatten(1), model(images)))

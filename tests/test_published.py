@@ -2,6 +2,7 @@
 
 import copy
 
+import higher
 import pytest
 import torch
 from support import assert_same, blobs, build, snapshot
@@ -11,8 +12,6 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import labelnoise_toolkit as lt
-from labelnoise_toolkit.meta import published
-from labelnoise_toolkit.meta.lookahead import meta_gradient
 
 B, C, ALPHA = 6, 3, 0.5
 X, Y = blobs(2 * B, width=4)
@@ -95,9 +94,13 @@ def test_algorithm_3_against_a_linear_layer_torchs_adam_and_a_frozen_encoder():
     criterion = lt.MetaLabelNet.as_published(model, TRUSTED, warmup_steps=0)
     criterion(model(X), Y, inputs=X)
     encoder, state = copy.deepcopy(model[:3]).eval(), snapshot(criterion)
-    weight = nn.Parameter(state["net.weight"])
+    weight = nn.Parameter(state["method.weight"])
     adam = torch.optim.Adam([weight], 1e-3, weight_decay=1e-4)
-    adam.state[weight] = {"step": torch.tensor(1.0), "exp_avg": state["net.mean"], "exp_avg_sq": state["net.square"]}
+    adam.state[weight] = {
+        "step": torch.tensor(1.0),
+        "exp_avg": state["method.mean"],
+        "exp_avg_sq": state["method.square"],
+    }
     sgd = torch.optim.SGD(model.parameters(), ALPHA)
     for _ in range(3):
         labels = encoder(X).detach() @ weight[:-1] + weight[-1]
@@ -123,7 +126,7 @@ def test_a_zero_gradient_through_fresh_adam_gives_no_nan():
     inputs = X * torch.tensor([1, 1, 1, 0])
     criterion = build("published bank", model, TRUSTED, Y, 0, optimizer=torch.optim.Adam(model.parameters(), eps=1e-3))
     criterion(model(inputs), Y, inputs=inputs, index=INDEX)
-    assert criterion.state_dict()["bank"].abs().sum() > 0
+    assert criterion.state_dict()["method.changes.values"].abs().sum() > 0
 
 
 def test_what_cannot_be_exact_is_refused():
@@ -136,14 +139,27 @@ def test_what_cannot_be_exact_is_refused():
         build("published bank", model, None, Y)
 
 
-def test_the_closed_form_equals_higher_and_gives_way_to_it_under_dropout(monkeypatch):
-    calls = []
-    monkeypatch.setattr(published, "meta_gradient", lambda *args: calls.append(1) or meta_gradient(*args))
-    banks = []
-    for model, unrolled in (network(), False), (network(), True), (network().insert(3, nn.Dropout()), False):
-        sgd = torch.optim.SGD(model.parameters(), ALPHA) if unrolled else None
-        criterion = build("published bank", model, TRUSTED, Y, 0, optimizer=sgd)
+@pytest.mark.parametrize("kind", ["published bank", "published net"])
+def test_every_step_is_unrolled_by_higher(kind, monkeypatch):
+    calls, unroll = [], higher.optim.DifferentiableOptimizer.step
+    monkeypatch.setattr(
+        higher.optim.DifferentiableOptimizer, "step", lambda *args, **kw: calls.append(1) or unroll(*args, **kw)
+    )
+    model = network(norm=False)
+    criterion = build(kind, model, TRUSTED, Y, 0)
+    for _ in range(3):
         criterion(model(X), Y, inputs=X, index=INDEX)
-        assert len(calls) == len(banks)
-        banks.append(criterion.state_dict()["bank"])
-    torch.testing.assert_close(banks[0], banks[1], rtol=1e-10, atol=1e-12)
+    assert len(calls) == 3
+
+
+def test_labels_move_under_adamw_on_bfloat16_weights_as_they_do_in_float32():
+    moves = []
+    for dtype in torch.float32, torch.bfloat16:
+        model, x = network(norm=False).to(dtype), X.to(dtype)
+        adamw = torch.optim.AdamW(model.parameters(), 0.05, eps=1e-2)
+        F.cross_entropy(model(x), Y).backward()
+        adamw.step()
+        criterion = build("published bank", model, TRUSTED, Y, 0, optimizer=adamw)
+        criterion(model(x), Y, inputs=x, index=INDEX)
+        moves.append(criterion.state_dict()["method.changes.values"].flatten())
+    assert F.cosine_similarity(*moves, dim=0) > 0.95 and moves[1].norm() == pytest.approx(moves[0].norm(), rel=0.25)

@@ -1,36 +1,42 @@
 """Losses corrected by a known transition matrix."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .._arrays import UNLABELLED
-from .._criterion import Batch, Criterion, Reduction
+from .._batch import Batch
+from .._criterion import Criterion, Reduction
+from .._state import State
 from ..transition.matrix import check_transition
 
 
 class TransitionCriterion(Criterion):
     """A criterion that reads one column of ``T`` a row, so a call costs O(batch x classes)."""
 
+    saved: ClassVar[tuple[str, ...]] = ("matrix",)
+
     def __init__(self, T: Any, *, reduction: Reduction = "mean") -> None:
         super().__init__(reduction)
         matrix = torch.from_numpy(check_transition(T))
         self._classes = len(matrix)
-        self._state["transition"] = matrix
+        self.matrix = matrix
         self._cache: tuple[Tensor, Tensor] | None = None
 
     @property
     def transition(self) -> Tensor:
         """A copy of the matrix in use: entry ``[i, j]`` is P(given label j | true class i)."""
-        return self._state["transition"].clone()
+        return self.matrix.clone()
 
     def _class_source(self) -> str:
         return "T"
 
+    def _migrate(self, old: State) -> State:
+        return {"matrix": old["transition"]}
+
     def _noisy_log_prob(self, log_probs: Tensor, given: Tensor) -> Tensor:
         """``log (p T)[given]`` for each row."""
-        matrix = self._state["transition"]
+        matrix = self.matrix
         if self._cache is None or self._cache[0] is not matrix or self._cache[1].dtype != log_probs.dtype:
             with torch.inference_mode(False):
                 # A label that T calls impossible says nothing about the class: a flat column gives it no gradient.
@@ -54,9 +60,8 @@ class ForwardCorrection(TransitionCriterion):
     0.6
     """
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
-        losses = -self._noisy_log_prob(batch.logits.log_softmax(1), batch.target.clamp(min=0))
-        return losses.masked_fill(batch.target == UNLABELLED, 0), False
+    def row_losses(self, batch: Batch) -> Tensor:
+        return -self._noisy_log_prob(batch.logits.log_softmax(1), batch.target.clamp(min=0))
 
 
 class ImportanceReweight(TransitionCriterion):
@@ -76,9 +81,9 @@ class ImportanceReweight(TransitionCriterion):
     0.5776
     """
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
+    def row_losses(self, batch: Batch) -> Tensor:
         given, log_probs = batch.target.clamp(min=0), batch.logits.log_softmax(1)
         own = log_probs.gather(1, given[:, None]).squeeze(1)
         with torch.no_grad():
             weight = (own - self._noisy_log_prob(log_probs, given)).exp_().clamp_(max=1e4)
-        return (-weight * own).masked_fill(batch.target == UNLABELLED, 0), False
+        return -weight * own

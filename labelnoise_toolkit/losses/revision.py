@@ -2,13 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import check_positive
-from .._criterion import Batch, Reduction
+from .._arrays import check_positive, to_numpy
+from .._batch import Batch
+from .._criterion import Reduction
 from .._distributed import gather_rows
-from .._ranks import confidence_ranks
+from .._state import State
+from ..transition.anchors import count_anchors, surest_share
+from ..transition.shrinkage import shrink
 from .correction import ImportanceReweight
 
 _WINDOW = 2048
@@ -31,52 +35,48 @@ class TRevision(ImportanceReweight):
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
     """
 
+    saved = ("matrix", "start", "pairs", "recent", "revisions")
+
     def __init__(self, T: Any, *, prior_rows: float = 50.0, reduction: Reduction = "mean") -> None:
         super().__init__(T, reduction=reduction)
         self.prior_rows = check_positive(prior_rows, "prior_rows")
-        start = self._state["transition"]
-        self._state.update(start=start, pairs=torch.zeros_like(start), recent=torch.zeros(0, 3))
-        self._state["revision_count"] = torch.tensor(0)
+        self.start, self.pairs = self.matrix.clone(), torch.zeros_like(self.matrix)
+        self.recent = torch.zeros(0, 3)  # each row's highest probability, predicted class and given label
+        self.revisions = 0
 
     @property
     def slack(self) -> Tensor:
         """`transition` less the starting matrix. Its rows sum to 0."""
-        return self._state["transition"] - self._state["start"]
+        return self.matrix - self.start
 
     def metrics(self) -> dict[str, float]:
-        noise = 1 - self._state["transition"].diagonal().mean().item()
+        noise = 1 - self.matrix.diagonal().mean().item()
         return {**super().metrics(), "noise_rate": noise, "slack": self.slack.abs().sum(1).mean().item()}
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
-        result = super()._losses(batch)
+    def row_losses(self, batch: Batch) -> Tensor:
+        losses = super().row_losses(batch)
         if batch.learning:
             best, predicted = batch.logits.detach().softmax(1).max(1)
             (rows,), _ = gather_rows([torch.stack([best.float(), predicted.float(), batch.target.float()], 1)])
-            self._state["recent"] = torch.cat([self._state["recent"], rows])
-            if len(self._state["recent"]) >= _WINDOW:
+            self.recent = torch.cat([self.recent, rows])
+            if len(self.recent) >= _WINDOW:
                 self._revise()
-        return result
+        return losses
 
     def _revise(self) -> None:
-        state = self._state
-        best, predicted, given = state["recent"].unbind(1)
-        usable = (given >= 0) & best.isfinite()
-        predicted = predicted.long().where(usable, self._classes)  # a class of their own, which is not counted
-        anchors = usable & (confidence_ranks(predicted, best) < _ANCHOR_SHARE)
-        count = int(state["revision_count"]) + 1
+        recent, start = to_numpy(self.recent), to_numpy(self.start)
+        best, predicted, given = recent[(recent[:, 2] >= 0) & np.isfinite(recent[:, 0])].T
+        anchors = surest_share(predicted.astype(int), best, len(start), _ANCHOR_SHARE)
+        self.recent, self.revisions = self.recent[:0].clone(), self.revisions + 1
         # Early anchors come from a poor model, so a window's weight grows with the cube of its number.
-        pairs = state["pairs"] * (1 - 1 / count) ** 3
-        cells = predicted.clamp(max=self._classes - 1), given.long().clamp(min=0)
-        pairs.index_put_(cells, anchors.to(pairs), accumulate=True)
-        posterior = pairs + self.prior_rows * state["start"]
-        rows = posterior.sum(1, keepdim=True)
-        slack = posterior / rows - state["start"]
-        # The James-Stein rule drops the part of the slack that sampling error explains, so a good start survives.
-        chance = (1 - (posterior / rows).square().sum(1, keepdim=True)) * pairs.sum(1, keepdim=True) / rows.square()
-        kept = (1 - chance / slack.square().sum(1, keepdim=True).clamp(min=1e-12)).clamp(0, 1)
-        revised = state["start"] * (1 - kept) + kept * posterior / rows
+        pairs = to_numpy(self.pairs) * (1 - 1 / self.revisions) ** 3 + count_anchors(anchors, given.astype(int))
+        revised = shrink(pairs + self.prior_rows * start, start)
         # Anchors whose commonest label is neither their class nor the start's are the model's mistake, not noise.
         commonest = revised.argmax(1)
-        sound = (commonest == torch.arange(len(pairs), device=pairs.device)) | (commonest == state["start"].argmax(1))
-        state.update(pairs=pairs, recent=state["recent"][:0].clone(), revision_count=torch.tensor(count))
-        state["transition"] = revised.where(sound[:, None], state["start"])
+        sound = (commonest == np.arange(len(start))) | (commonest == start.argmax(1))
+        self.pairs = torch.from_numpy(pairs).to(self.pairs)
+        self.matrix = torch.from_numpy(np.where(sound[:, None], revised, start)).to(self.matrix)
+
+    def _migrate(self, old: State) -> State:
+        kept = {name: old[name] for name in ("start", "pairs", "recent")}
+        return {**super()._migrate(old), **kept, "revisions": old["revision_count"]}

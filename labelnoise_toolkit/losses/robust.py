@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._arrays import UNLABELLED, check_count, check_fraction, check_positive
-from .._criterion import Batch, Criterion, Reduction, cross_entropy, merge_repeats, read_index
+from .._arrays import check_count, check_fraction, check_positive
+from .._batch import Batch, cross_entropy, read_index
+from .._criterion import Criterion, Reduction
 from .._distributed import gather_rows
+from .._rows import RowTable, Storage
+from .._state import State, unset
 
 
 class GCE(Criterion):
@@ -19,8 +22,8 @@ class GCE(Criterion):
         super().__init__(reduction)
         self.q = check_fraction(check_positive(q, "q"), "q")
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
-        return -torch.expm1(-self.q * cross_entropy(batch)) / self.q, False
+    def row_losses(self, batch: Batch) -> Tensor:
+        return -torch.expm1(-self.q * cross_entropy(batch)) / self.q
 
 
 class SCE(Criterion):
@@ -33,9 +36,9 @@ class SCE(Criterion):
         super().__init__(reduction)
         self.alpha, self.beta = check_positive(alpha, "alpha", zero=True), check_positive(beta, "beta", zero=True)
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
+    def row_losses(self, batch: Batch) -> Tensor:
         plain = cross_entropy(batch)
-        return self.alpha * plain - 4 * self.beta * torch.expm1(-plain), False
+        return self.alpha * plain - 4 * self.beta * torch.expm1(-plain)
 
 
 class Bootstrap(Criterion):
@@ -51,11 +54,10 @@ class Bootstrap(Criterion):
         super().__init__(reduction)
         self.beta, self.hard = check_fraction(beta, "beta"), hard
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
+    def row_losses(self, batch: Batch) -> Tensor:
         log_probs = batch.logits.log_softmax(1)
         own = -log_probs.amax(1) if self.hard else -(log_probs.exp() * log_probs).sum(1)
-        losses = self.beta * cross_entropy(batch) + (1 - self.beta) * own
-        return losses.masked_fill(batch.target == UNLABELLED, 0), False
+        return self.beta * cross_entropy(batch) + (1 - self.beta) * own
 
 
 class ELR(Criterion):
@@ -75,21 +77,15 @@ class ELR(Criterion):
         super().__init__(reduction)
         self.rows, self.momentum = check_count(rows, "rows", 1), check_fraction(momentum, "momentum")
         self.weight = check_positive(weight, "weight", zero=True)
+        self.history = RowTable(Storage(self.rows))
 
-    def _check_saved(self, state: dict[str, Tensor]) -> None:
-        if "history" in state and len(state["history"]) != self.rows:
-            raise ValueError(f"The state has {len(state['history'])} rows, not {self.rows}. Load this data's state.")
-
-    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
+    def row_losses(self, batch: Batch) -> Tensor:
         if not batch.learning:
-            return cross_entropy(batch), False
+            return cross_entropy(batch)
         probs = batch.logits.softmax(1).clamp(1e-4, 1 - 1e-4)
         (index, seen), mine = gather_rows([read_index(batch, self.rows, "ELR"), probs.detach()])
-        if "history" not in self._state:
-            self._state["history"] = probs.new_zeros(self.rows, probs.shape[1])
-        history = self._state["history"]
-        old = history[index]
-        new = old.lerp(merge_repeats(index, seen / seen.sum(1, keepdim=True)).to(old), 1 - self.momentum)
-        history[index] = new = new.where(new.isfinite(), old)
-        losses = cross_entropy(batch) + self.weight * torch.log1p(-(new[mine] * probs).sum(1))
-        return losses.masked_fill(batch.target == UNLABELLED, 0), False
+        past = self.history.blend(index, seen / seen.sum(1, keepdim=True), 1 - self.momentum)
+        return cross_entropy(batch) + self.weight * torch.log1p(-(past[mine] * probs).sum(1))
+
+    def _migrate(self, old: State) -> State:
+        return {"history.values": old.get("history", unset())}

@@ -1,1 +1,1 @@
-"""The criteria that learn soft labels: `SoftLabelBank` and `MetaLabelNet`."""
+"""`SoftLabelBank` and `MetaLabelNet`, and what their two methods share."""

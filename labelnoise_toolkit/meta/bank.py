@@ -1,38 +1,47 @@
 """`SoftLabelBank`: a learned soft label for every training row."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from .._arrays import UNLABELLED
-from .._criterion import Batch, Reduction
+from .._arrays import UNLABELLED, check_positive
+from .._batch import Batch, check_range
+from .._criterion import Reduction
+from .._rows import RowTable, Storage
+from .._state import State
 from ..audit import Suspects, class_names, suspects_table
+from ..relabel.config import RelabelConfig
+from ..relabel.relabeller import Relabeller
 from .criterion import MetaCriterion
-from .published import PublishedStep
-from .relabel import Relabeller
-from .sources import TableSource
-from .table import LabelTable
+from .given import GivenLabels
 from .trusted import TrustedSource
+
+_GIB = 2**30
+_FULL_PRECISION_GIB = 4
+_BLOCK_ENTRIES = 2**22  # soft labels are worked out in blocks, since a whole bank may not fit twice
 
 
 class SoftLabelBank(MetaCriterion):
-    """Train on a soft label for each row, learned as training goes (after MSLG, Algan's thesis, chapter 5).
+    """Train on each row's posterior over its true class, as far as correcting is measured to help.
 
-    Call it as ``criterion(model(x), y, inputs=x, index=i)``, with ``i`` from `IndexedDataset`.
+    Call it as ``criterion(model(x), y, inputs=x, index=i)``, with ``i`` from `IndexedDataset`. The bank keeps the
+    model's opinion of every row, averaged over its visits. This default takes no meta-gradient step; `as_published`
+    is MSLG, which does.
 
     Args:
-        model: The model that you train. It is never changed; a slow copy of its trainable weights is kept.
+        model: The model that you train. It is never changed. With trusted rows, an average of its weights is kept.
         trusted: Verified rows outside the training and validation sets, or None: a Dataset or DataLoader of ``(x, y)``,
             of ``(x, y, given)`` if they were drawn from the noisy pool, or of mappings with ``"labels"`` and perhaps
             ``"given"``. Inputs must be as the model takes them.
         labels: The given class number of every training row, in the dataset's order; -100 for none.
-        warmup_steps: Training calls of plain cross-entropy at the start. A quarter of training is a good choice.
+        warmup_steps: Training calls at the start in which no label is corrected. None are needed.
+        config: The method's constants.
         head: The layer whose input is the feature vector, or its name. By default, the one that made the logits.
         bank_device: Where the bank lives. By default with the logits; ``"cpu"`` saves device memory.
-        max_gib: The largest bank to accept. Above 4 GiB it is held in half precision.
+        max_gib: The largest table to accept; trusted rows add a second. Above 4 GiB it is held in half precision.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
     """
 
@@ -42,16 +51,19 @@ class SoftLabelBank(MetaCriterion):
         trusted: TrustedSource | None,
         labels: Any,
         *,
-        warmup_steps: int,
+        warmup_steps: int = 0,
+        config: RelabelConfig | None = None,
         head: str | nn.Module | None = None,
         bank_device: str | torch.device | None = None,
         max_gib: float = 8.0,
         reduction: Reduction = "mean",
     ) -> None:
         super().__init__(model, trusted, warmup_steps, head, reduction)
-        self._table = LabelTable(self._state, labels, max_gib, bank_device)
-        self._method = Relabeller(self._state, self._encoder, self._trusted, self._table, self.warmup_steps)
-        self._source: TableSource | None = None
+        self.labels, self.max_gib = GivenLabels(labels), check_positive(max_gib, "max_gib")
+        self._check_size(self.labels.least_classes)
+        device = None if bank_device is None else torch.device(bank_device)
+        self._storage = Storage(len(self.labels), device, min(_FULL_PRECISION_GIB, self.max_gib) * _GIB)
+        self._use(Relabeller(self._reader, self._trusted, config or RelabelConfig(), self._storage))
 
     @classmethod
     def as_published(
@@ -67,72 +79,70 @@ class SoftLabelBank(MetaCriterion):
         optimizer: torch.optim.Optimizer | None = None,
         **options: Any,
     ) -> "SoftLabelBank":
-        """The thesis's Algorithm 2, with its CIFAR-10 settings. It is slow, and can collapse at other settings.
+        """MSLG, the thesis's Algorithm 2, with its CIFAR-10 settings. It is slow, and can collapse at other settings.
 
         Args:
             model: As for the plain constructor.
             trusted: As for the plain constructor, but required.
             labels: As for the plain constructor.
-            warmup_steps: As for the plain constructor.
+            warmup_steps: Training calls of plain cross-entropy at the start.
             alpha: The learning rate of the look-ahead's plain SGD step.
             beta: The learning rate of the label logits. A row's step is proportional to ``1 / (batch * classes)``.
             K: The starting logit of the given label.
             optimizer: Your SGD, Adam or AdamW, to look ahead with its settings and state in place of ``alpha``.
             **options: The plain constructor's other keywords.
         """
+        from ..published.mslg import MSLG  # only this path imports higher
+        from ..published.step import LookAhead
+
         criterion = cls(model, trusted, labels, warmup_steps=warmup_steps, **options)
-        criterion._source = TableSource(criterion._table, beta, K)
-        criterion._method = PublishedStep(
-            criterion._reader.model, criterion._trusted, criterion._source, alpha, optimizer
-        )
+        look_ahead = LookAhead(criterion._reader.model, criterion._trusted, alpha, optimizer)
+        criterion._use(MSLG(look_ahead, RowTable(criterion._storage), beta, K))
         return criterion
 
     @property
     def soft_labels(self) -> Tensor:
-        """A copy of every row's class probabilities. A row not seen since warm-up has its given label."""
-        return self._soft_labels(slice(None))
-
-    def _soft_labels(self, rows: slice) -> Tensor:
-        given = self._table.one_hot(self._classes or self._table.least_classes, rows)
-        stored = self._state["bank"][rows] if "bank" in self._state else torch.zeros_like(given)
-        stored = stored.to(torch.promote_types(stored.dtype, torch.float32))
-        if self._source is not None:
-            return (stored + self._source.start(self._state["labels"][rows].to(stored.device), stored)).softmax(1)
-        return F.normalize(stored, p=1, dim=1).where(stored.sum(1, keepdim=True) > 0, given.to(stored))
+        """A copy of every row's class probabilities. A row that has not been seen has its given label."""
+        return torch.cat([probs.to(self._storage.device or probs.device) for probs, _ in self._blocks()])
 
     def suspects(self, *, classes: Any = None) -> Suspects:
         """Every labelled row, most suspect first. ``classes`` names the classes in the table."""
-        if "bank" not in self._state:
-            raise ValueError(f"Nothing is learned yet: train past the {self.warmup_steps} warm-up steps first.")
-        names, labels = class_names(classes, self._classes), self._state["labels"].cpu()
-        best, own, block = [], [], 2**22 // self._classes + 1
-        for start in range(0, len(labels), block):  # the whole bank may not fit twice
-            probs = self._soft_labels(slice(start, start + block)).cpu()
-            best.append(probs.argmax(1))
-            own.append(probs.gather(1, labels[start : start + block, None].clamp(min=0))[:, 0])
-        rows = np.flatnonzero(labels.numpy() != UNLABELLED)
-        given, suggested, support = (column.numpy()[rows] for column in (labels, torch.cat(best), torch.cat(own)))
-        return suspects_table(rows, given, suggested, support, names)
+        self._require_learning()
+        names, labels = class_names(classes, self._classes), self.labels.values.cpu().numpy()
+        parts = [
+            (probs.argmax(1), probs.gather(1, given.clamp(min=0)[:, None])[:, 0]) for probs, given in self._blocks()
+        ]
+        rows = np.flatnonzero(labels != UNLABELLED)
+        suggested, support = (torch.cat(column).cpu().numpy()[rows] for column in zip(*parts))
+        return suspects_table(rows, labels[rows], suggested, support, names)
+
+    def _blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Soft and given labels."""
+        labels, classes = self.labels.values, self._classes or self.labels.least_classes
+        stored = next(part.values for part in self.modules() if isinstance(part, RowTable))
+        like = labels.new_empty(0, classes, dtype=torch.promote_types(stored.dtype, torch.float32))
+        for index in torch.arange(len(labels), device=labels.device).split(_BLOCK_ENTRIES // classes + 1):
+            yield self.method.label_rows(index, labels[index], like), labels[index]
 
     def _family(self) -> str:
         return "SoftLabelBank"
 
-    def _check_batch(self, batch: Batch) -> None:
-        batch.index = self._table.locate(batch)
-        super()._check_batch(batch)
+    def _index(self, batch: Batch) -> Tensor:
+        return self.labels.locate(batch)
 
     def _check_setup(self, batch: Batch) -> None:
-        self._table.check(batch.logits.shape[1])
+        check_range(self.labels.values, batch.logits.shape[1], "labels")
+        self._check_size(batch.logits.shape[1])
         super()._check_setup(batch)
 
-    def _home(self, key: str, device: torch.device) -> torch.device:
-        return (self._table.device or device) if key == "bank" else super()._home(key, device)
-
-    def _check_saved(self, state: dict[str, Tensor]) -> None:
-        saved, own = state["labels"].cpu(), self._state["labels"].cpu()
-        if not torch.equal(saved, own):
+    def _check_size(self, classes: int) -> None:
+        size = 2 * len(self.labels) * classes / _GIB
+        if size > self.max_gib:
             raise ValueError(
-                f"The state was learned on other labels ({len(saved):,} rows there, {len(own):,} here). "
-                "Build the criterion from the same rows in the same order."
+                f"A bank of {len(self.labels):,} rows and {classes:,} classes takes {size:,.1f} GiB even in half "
+                f"precision, over max_gib={self.max_gib:g}. Use MetaLabelNet, which stores nothing per row, or raise "
+                "max_gib."
             )
-        super()._check_saved(state)
+
+    def _migrate(self, old: State) -> State:
+        return {**super()._migrate(old), "labels.values": old["labels"]}

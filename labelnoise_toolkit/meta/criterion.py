@@ -1,38 +1,37 @@
-"""What the two meta criteria share: the warm-up, the checks before it, and the hand-over to a method."""
+"""What the two meta criteria share: their three steps, the warm-up, and the checks before it."""
 
 import warnings
-from typing import Any, Protocol
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._arrays import check_count
-from .._criterion import Batch, Criterion, Reduction, cross_entropy
-from .._models import to_model, unwrap
-from .dials import set_dials
-from .encoder import SlowEncoder
+from .._batch import Batch
+from .._compat import unwrap
+from .._criterion import Criterion, Reduction, full_precision, nothing_to_do
+from .._models import logits_of, to_model
+from .._state import State
+from ..relabel.trusted_rows import MOST_READ, trusted_loss
 from .features import FeatureReader
+from .method import Method
 from .trusted import TrustedSet, TrustedSource
-
-
-class Method(Protocol):
-    """Training after warm-up: the default `Relabeller`, or the thesis's algorithm."""
-
-    name: str
-
-    def losses(self, batch: Batch, step: int) -> Tensor | None:
-        """Learn from the batch and give each row's loss; None if there is nothing to go on yet."""
-
-    def label(self, inputs: Any, given: Tensor | None) -> Tensor:
-        """Soft labels for any inputs, learning nothing."""
-
-    def metrics(self) -> dict[str, float]: ...
+from .values import Clock, Examples, Targets, Units, plain_targets
 
 
 class MetaCriterion(Criterion):
-    """Plain cross-entropy for ``warmup_steps`` training calls, in eval mode and under ``no_grad``; else a method."""
+    """A call is three steps, which a loop may also take itself, as for a second view of the same batch::
 
-    _method: Method
+        targets = criterion.targets(logits, y, inputs=x, index=i)  # learns, and counts as one step
+        loss = criterion.loss(logits, targets) + criterion.trusted_loss(targets)
+
+    In eval mode and under ``no_grad`` the targets are the given labels, and nothing is learned.
+    """
+
+    saved = ("trusted_rows",)
+    method: Method
 
     def __init__(
         self,
@@ -45,66 +44,111 @@ class MetaCriterion(Criterion):
         super().__init__(reduction)
         self.warmup_steps = check_count(warmup_steps, "warmup_steps")
         self._trusted = None if trusted is None else TrustedSet(trusted)
-        self._reader = FeatureReader(unwrap(model), head)  # not a Module, so the model is not a child
-        self._encoder = SlowEncoder(self._state, self._reader)
-        self._state["trusted_count"] = torch.tensor(len(self._trusted or ()))
+        self.trusted_rows = len(self._trusted or ())
+        self._reader = FeatureReader(unwrap(model), head)  # not a module, so the model is not a child
+        self._spans_devices = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
         self._ready = False
 
-    def metrics(self) -> dict[str, float]:
-        return {**super().metrics(), "warming_up": float(self.step < self.warmup_steps), **self._method.metrics()}
+    @torch.compiler.disable
+    def targets(self, logits: Any, target: Tensor, inputs: Any = None, index: Any = None) -> Targets:
+        """Learn from a batch, and return what it is to be trained on. The arguments are those of a call."""
+        return self._targets_of(self._read(logits, target, inputs, index))
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, bool]:
-        if batch.learning and not self._reader.model.training:
-            batch.learning, plain = False, cross_entropy(batch)
-            if plain.requires_grad:
-                plain.register_hook(_warn_of_training_in_eval_mode)
-            return plain, False
-        if batch.learning:
-            self._check_batch(batch)
-            self._reader.autocast = batch.autocast
+    @torch.compiler.disable
+    def loss(self, logits: Any, targets: Targets) -> Tensor:
+        """The loss of any logits for those targets. It changes nothing, so it may be called more than once."""
+        logits = logits_of(logits)
+        if logits.shape != targets.probs.shape:
+            raise ValueError(
+                f"The logits have shape {tuple(logits.shape)} and the targets {tuple(targets.probs.shape)}. "
+                "Pass logits for the same rows as the targets were made for."
+            )
+        with full_precision(logits):
+            return self._reduce(
+                targets.row_losses(logits if logits.element_size() >= 4 else logits.float()), targets.count
+            )
+
+    @torch.compiler.disable
+    def trusted_loss(self, targets: Targets) -> Tensor:
+        """Cross-entropy on a few trusted rows, by a forward pass of its own, on the scale of `loss`. Mostly it is 0."""
+        if targets.trusted is None:
+            return torch.zeros_like(targets.count)
+        loss = trusted_loss(targets.trusted, self._reader)
+        return loss * targets.count if self.reduction == "sum" else loss
+
+    def metrics(self) -> dict[str, float]:
+        return {**super().metrics(), "warming_up": float(self.step < self.warmup_steps), **self.method.metrics()}
+
+    def check_saved(self, state: State) -> None:
+        saved, own = int(state["trusted_rows"]), self.trusted_rows
+        if saved != own:
+            raise ValueError(f"The state was learned with {saved} trusted rows, not {own}. Pass the same trusted set.")
+
+    def _loss_of(self, batch: Batch) -> Tensor:
+        targets = self._targets_of(batch)
+        loss = self.loss(batch.logits, targets)
+        if batch.learning and not self._reader.model.training and loss.requires_grad:
+            loss.register_hook(_warn_of_training_in_eval_mode)
+        return loss if targets.trusted is None else loss + self.trusted_loss(targets)
+
+    def _targets_of(self, batch: Batch) -> Targets:
+        units = Units(batch.logits, batch.target)
+        if not (batch.learning and self._reader.model.training) or nothing_to_do(batch):
+            return plain_targets(units)
+        examples = Examples(batch.inputs, self._index(batch))
+        if batch.inputs is None and self.method.runs_model:
+            raise ValueError(f"{type(self).__name__} needs what the model was called with. Pass inputs=x.")
+        self._reader.autocast = batch.autocast
+        with full_precision(batch.logits):
             if not self._ready:
                 self._check_setup(batch)
-            losses = self._method.losses(batch, self.step) if self.step >= self.warmup_steps else None
-            if losses is not None:
-                return losses, True
-        return cross_entropy(batch), False
+                self._ready = True
+            targets = self.method.learn(examples, units, Clock(self.step, self.warmup_steps))
+        self._count(batch)
+        return replace(targets, trusted=None) if self._spans_devices else targets
 
-    def _check_batch(self, batch: Batch) -> None:
-        if batch.inputs is None:
-            raise ValueError(f"{type(self).__name__} needs what the model was called with. Pass inputs=x.")
+    def _index(self, batch: Batch) -> Tensor | None:
+        raise NotImplementedError
 
     def _check_setup(self, batch: Batch) -> None:
-        """Fail on the first call, not after the warm-up, if the trusted rows do not suit the model."""
-        self._reader.compute(batch.inputs)
+        """Fail on the first call, not after the warm-up, if the inputs or the trusted rows do not suit the model."""
+        if not self.method.runs_model:
+            return
+        made = self._reader.read(batch.inputs).logits
+        if made.shape != batch.logits.shape:
+            raise ValueError(
+                f"The model makes logits of shape {tuple(made.shape)} from these inputs, but the call has "
+                f"{tuple(batch.logits.shape)}. Pass the model's whole output, and do any reshaping inside the model."
+            )
         if self._trusted is not None:
-            batches = self._trusted.batches(0, 1024, max(len(batch.target), 32), batch.logits.shape[1])
+            batches = self._trusted.batches(0, MOST_READ, max(len(batch.target), 32), batch.logits.shape[1])
             first = next(batches)
             for _ in batches:
                 pass
             try:
-                self._reader.compute(to_model(first.inputs, self._reader.model))
+                self._reader.read(to_model(first.inputs, self._reader.model))
             except (RuntimeError, TypeError) as error:
                 raise ValueError(
                     f"The model cannot run on the trusted rows ({error}). Give them the form of the training inputs."
                 ) from error
-        self._ready = True
+
+    def _require_learning(self) -> None:
+        if self.step <= self.warmup_steps:
+            raise ValueError(f"Nothing is learned yet: train past the {self.warmup_steps} warm-up steps first.")
+
+    def _use(self, method: Method) -> None:
+        self.method = method
+        self._unlearned = deepcopy(method.state_dict())  # what older saved state lacks starts from this
 
     def _kind(self) -> str:
-        return f"{self._family()} ({self._method.name})"
+        return f"{self._family()} ({self.method.name})"
 
     def _family(self) -> str:
         raise NotImplementedError
 
-    def _check_saved(self, state: dict[str, Tensor]) -> None:
-        saved, own = int(state["trusted_count"]), int(self._state["trusted_count"])
-        if saved != own:
-            raise ValueError(f"The state was learned with {saved} trusted rows, not {own}. Pass the same trusted set.")
-        self._encoder.check_saved(state)
-
-    def _migrate(self, state: dict[str, Tensor], version: int) -> None:
-        if version == 1 and "dials" in state:  # it has fewer dials, and they follow from the rest
-            del state["noisy.accuracy"]
-            set_dials(state, len(state["dials"]) - 1)
+    def _migrate(self, old: State) -> State:
+        entries = self._unlearned | self.method.migrated(old)
+        return {"trusted_rows": old["trusted_count"], **{f"method.{key}": value for key, value in entries.items()}}
 
 
 def _warn_of_training_in_eval_mode(_: Tensor) -> None:

@@ -2,21 +2,29 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .._compat import is_sharded
 from .._models import call, evaluating
 
-_MAX_VIEWS = 3
+_MOST_LAYERS = 3
+
+
+class Reading(NamedTuple):
+    """The inputs of the feature layers, earliest first, and the logits."""
+
+    features: list[Tensor]
+    logits: Tensor
 
 
 class FeatureReader:
-    """Gives a batch's *views*: the inputs of the head and of up to two fully connected layers before it.
+    """Gives a batch's features: the inputs of the head and of up to two fully connected layers before it.
 
-    The head is the layer that produced the logits, or the one that the user names. The earlier views matter because
-    a model memorises wrong labels mostly in its last layers. With no such layer, the logits are the only view.
+    The head is the layer that produced the logits, or the one that the user names. The earlier layers matter because
+    a model memorises wrong labels mostly in its last layers. With no such layer, the logits are the features.
 
     Hooks are on the model only during our own forward pass.
     """
@@ -32,12 +40,12 @@ class FeatureReader:
         self._images, self._channels_last = False, True
         self.autocast: tuple[str, torch.dtype] | None = None  # as the user's loop has it
 
-    def compute(self, inputs: Any) -> tuple[list[Tensor], Tensor]:
-        """The views and logits of any inputs, in eval mode."""
+    def read(self, inputs: Any) -> Reading:
+        """The features and logits of any inputs, in eval mode."""
         if self._names is None:
             self._names = self._choose(inputs)
         if not (self._images and isinstance(inputs, Tensor) and len(inputs) >= 32):
-            return self._views(self._names, inputs)
+            return self._at_once(self._names, inputs)
         if self._channels_last and inputs.is_cpu:  # there it about halves the time of convolution and pooling
             try:
                 return self._by_halves(self._names, inputs, torch.channels_last)
@@ -45,16 +53,16 @@ class FeatureReader:
                 self._channels_last = False
         return self._by_halves(self._names, inputs, torch.preserve_format)
 
-    def _by_halves(self, names: list[str], images: Tensor, layout: torch.memory_format) -> tuple[list[Tensor], Tensor]:
+    def _by_halves(self, names: list[str], images: Tensor, layout: torch.memory_format) -> Reading:
         """The user's activations are alive, and a conv net's first layers would add a third to them."""
-        views, logits = zip(*(self._views(names, half.to(memory_format=layout)) for half in images.chunk(2)))
-        return [torch.cat(pair) for pair in zip(*views)], torch.cat(logits)
+        features, logits = zip(*(self._at_once(names, half.to(memory_format=layout)) for half in images.chunk(2)))
+        return Reading([torch.cat(pair) for pair in zip(*features)], torch.cat(logits))
 
-    def _views(self, names: list[str], inputs: Any) -> tuple[list[Tensor], Tensor]:
+    def _at_once(self, names: list[str], inputs: Any) -> Reading:
         seen, logits = self._watch(names, inputs)
         if len(seen) != len(names):
             raise ValueError(f"The model skipped one of its layers {names}. Name one that always runs as head=.")
-        return [seen[name][0] for name in names] or [logits], logits
+        return Reading([seen[name][0] for name in names] or [logits], logits)
 
     def precision(self) -> AbstractContextManager[Any]:
         """Casts are not cached: ours would cut the gradient of a later pass in the user's autocast block."""
@@ -90,14 +98,15 @@ class FeatureReader:
         if self._head is not None and self._head not in seen:
             raise ValueError(f"The layer {self._head!r} did not get one float input a row. Name another as head=.")
         self._images = isinstance(inputs, Tensor) and inputs.dim() == 4 and len(inputs) == len(logits)
+        self._images &= not is_sharded(self.model)  # under FSDP every process must make the same number of passes
         latest_first = list(reversed(seen))
         alike = [name for name in latest_first if _same_predictions(seen[name][1], logits)]
         exact = [name for name in alike if seen[name][1].data_ptr() == logits.data_ptr()]
         heads = [self._head] if self._head is not None else exact or alike or latest_first
         chosen: dict[int, str] = {}
         for name in latest_first[latest_first.index(heads[0]) :] if heads else []:
-            chosen.setdefault(seen[name][0].data_ptr(), name)  # layers that share an input give one view
-        return list(chosen.values())[:_MAX_VIEWS][::-1]
+            chosen.setdefault(seen[name][0].data_ptr(), name)  # layers that share an input count once
+        return list(chosen.values())[:_MOST_LAYERS][::-1]
 
 
 def _has_matrix(module: nn.Module) -> bool:

@@ -10,27 +10,31 @@ from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
 from .._arrays import UNLABELLED
-from .._criterion import Reduction, check_range
+from .._batch import Batch, check_range, read_index
+from .._criterion import Reduction
 from .._models import to_model
 from ..audit import Suspects, class_names, suspects_table
 from ..data import ordered_batches, split_batch
+from ..relabel.config import RelabelConfig
+from ..relabel.relabeller import Relabeller
 from .criterion import MetaCriterion
-from .published import PublishedStep
-from .relabel import Relabeller
-from .sources import NetworkSource
+from .teacher import Teacher
 from .trusted import TrustedSource
 
 
 class MetaLabelNet(MetaCriterion):
-    """Train on soft labels that are computed from each row's features (after Algan's thesis, chapter 6).
+    """`SoftLabelBank`'s method with no bank: the model's opinion of a row comes from an average of its weights.
 
-    It stores nothing per row, so it needs no index, suits streams, and labels new inputs. Rows with the target -100
-    are trained on after warm-up. Call it as ``criterion(model(x), y, inputs=x)``.
+    It stores nothing per row, so it suits streams, and labels new inputs. Call it as
+    ``criterion(model(x), y, inputs=x)``. Rows are told apart by their inputs, so if those are augmented pass
+    ``index=i`` too, or memorisation goes unseen. This default has no label network and takes no meta-gradient step;
+    `as_published` has both.
 
     Args:
-        model: The model that you train. It is never changed; a slow copy of its trainable weights is kept.
+        model: The model that you train. It is never changed; an average of its trainable weights is kept.
         trusted: Verified rows, as for `SoftLabelBank`, or None.
-        warmup_steps: Training calls of plain cross-entropy at the start. A quarter of training is a good choice.
+        warmup_steps: Training calls at the start in which no label is corrected. None are needed.
+        config: The method's constants.
         head: The layer whose input is the feature vector, or its name. By default, the one that made the logits.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
     """
@@ -40,12 +44,13 @@ class MetaLabelNet(MetaCriterion):
         model: nn.Module,
         trusted: TrustedSource | None,
         *,
-        warmup_steps: int,
+        warmup_steps: int = 0,
+        config: RelabelConfig | None = None,
         head: str | nn.Module | None = None,
         reduction: Reduction = "mean",
     ) -> None:
         super().__init__(model, trusted, warmup_steps, head, reduction)
-        self._method = Relabeller(self._state, self._encoder, self._trusted, None, self.warmup_steps)
+        self._use(Relabeller(self._reader, self._trusted, config or RelabelConfig()))
 
     @classmethod
     def as_published(
@@ -65,16 +70,19 @@ class MetaLabelNet(MetaCriterion):
         Args:
             model: As for the plain constructor. Its weights after warm-up are kept as the feature extractor.
             trusted: As for the plain constructor, but required.
-            warmup_steps: As for the plain constructor.
+            warmup_steps: Training calls of plain cross-entropy at the start.
             alpha: The learning rate of the look-ahead's plain SGD step.
             beta: The learning rate of the label network's Adam.
             weight_decay: That Adam's weight decay.
             optimizer: Your SGD, Adam or AdamW, to look ahead with its settings and state in place of ``alpha``.
             **options: The plain constructor's other keywords.
         """
+        from ..published.label_network import LabelNetwork  # only this path imports higher
+        from ..published.step import LookAhead
+
         criterion = cls(model, trusted, warmup_steps=warmup_steps, **options)
-        source = NetworkSource(criterion._state, criterion._encoder, beta, weight_decay)
-        criterion._method = PublishedStep(criterion._reader.model, criterion._trusted, source, alpha, optimizer)
+        look_ahead = LookAhead(criterion._reader.model, criterion._trusted, alpha, optimizer)
+        criterion._use(LabelNetwork(look_ahead, Teacher(criterion._reader), beta, weight_decay))
         return criterion
 
     @torch.no_grad()
@@ -85,7 +93,9 @@ class MetaLabelNet(MetaCriterion):
             inputs: A batch, as the model takes it.
             given: The rows' noisy labels, if they have any.
         """
-        return self._method.label(to_model(inputs, self._reader.model), None if given is None else self._given(given))
+        inputs = to_model(inputs, self._reader.model)
+        self._follow(next(self._reader.model.parameters(), torch.empty(0)).device)
+        return self.method.label_inputs(inputs, None if given is None else self._given(given))
 
     def _given(self, labels: Any) -> Tensor:
         given = torch.tensor(np.asarray(labels)) if not isinstance(labels, Tensor) else labels
@@ -103,8 +113,7 @@ class MetaLabelNet(MetaCriterion):
             classes: Names for the classes in the table.
             progress: Show a progress bar.
         """
-        if self.step <= self.warmup_steps:
-            raise ValueError(f"Nothing is learned yet: train past the {self.warmup_steps} warm-up steps first.")
+        self._require_learning()
         names, parts, seen = class_names(classes, self._classes), [], 0
         batches = ordered_batches(loader, indexed_may_shuffle=True)
         for batch in tqdm(batches, desc="labelling", disable=None if progress else True, leave=False):
@@ -120,6 +129,13 @@ class MetaLabelNet(MetaCriterion):
         index, given, best, own = (torch.cat(column).numpy() for column in zip(*parts))
         rows = given != UNLABELLED
         return suspects_table(index[rows], given[rows], best[rows], own[rows], names)
+
+    def _index(self, batch: Batch) -> Tensor | None:
+        """Any whole numbers that tell rows apart will do. Another kind of index is not needed, and so is ignored."""
+        try:
+            return read_index(batch, None, "MetaLabelNet")
+        except (TypeError, ValueError, RuntimeError):
+            return None
 
     def _family(self) -> str:
         return "MetaLabelNet"

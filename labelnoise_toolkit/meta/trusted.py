@@ -1,5 +1,6 @@
 """Read batches of verified rows from whatever holds them, without touching the user's random streams."""
 
+import copy
 import random
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from .._criterion import check_range
+from .._batch import check_range
 from .._models import map_tensors, private_rng
 from ..data import LABEL_KEYS, IndexedDataset, model_inputs
 
@@ -84,6 +85,12 @@ class TrustedSet:
 
     def __len__(self) -> int:
         return len(self._order)
+
+    def split(self, count: int) -> tuple["TrustedSet", "TrustedSet"]:
+        """The first ``count`` rows of the order, and the rest, which may be none."""
+        first, rest = copy.copy(self), copy.copy(self)
+        first._order, rest._order = self._order[:count], self._order[count:]
+        return first, rest
 
     def take(self, start: int, count: int) -> TrustedBatch:
         """``count`` rows from position ``start``, or all of them if there are fewer."""

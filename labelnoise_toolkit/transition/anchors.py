@@ -1,5 +1,6 @@
 """Choose anchor points: rows that almost surely belong to a class, so that their labels sample its row of T."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,31 @@ def percentile_anchors(probs: NDArray[Any], percentile: float) -> NDArray[np.int
     return np.array(rows)
 
 
+def _by_class(predicted: NDArray[Any], classes: int) -> list[NDArray[np.intp]]:
+    order = np.argsort(predicted.astype(np.min_scalar_type(classes)), kind="stable")
+    return np.split(order, np.bincount(predicted, minlength=classes).cumsum()[:-1])
+
+
+def surest_share(
+    predicted: NDArray[Any], confidence: NDArray[Any], classes: int, share: float
+) -> list[NDArray[np.intp]]:
+    """The most confident ``share`` of the rows predicted as each class. Ties are all in, so row order is moot."""
+
+    def surest(rows: NDArray[np.intp]) -> NDArray[np.intp]:
+        levels = confidence[rows]
+        return rows[levels >= np.sort(levels)[-math.ceil(share * len(rows))]] if len(rows) else rows
+
+    return [surest(rows) for rows in _by_class(predicted, classes)]
+
+
+def count_anchors(anchors: list[NDArray[np.intp]], labels: NDArray[Any]) -> NDArray[np.float64]:
+    """Entry ``[i, j]`` is the number of anchors of class i that were given label j."""
+    return np.stack([np.bincount(labels[rows], minlength=len(anchors)) for rows in anchors]).astype(np.float64)
+
+
 def rank_rows(scores: NDArray[Any]) -> list[NDArray[np.intp]]:
     """For each class, the rows that score highest for it, surest first."""
-    predicted = scores.argmax(1)
-    order = np.argsort(predicted.astype(np.min_scalar_type(scores.shape[1])), kind="stable")
-    groups = np.split(order, np.bincount(predicted, minlength=scores.shape[1]).cumsum()[:-1])
+    groups = _by_class(scores.argmax(1), scores.shape[1])
     for label, rows in enumerate(groups):
         if len(rows) < _LEAST_ANCHORS < len(scores) / len(groups):  # a rare class seldom wins, but still ranks rows
             groups[label] = np.argpartition(-scores[:, label], _LEAST_ANCHORS)[:_LEAST_ANCHORS]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arrays import as_features, as_labels, as_probs, check_positive, encode
-from .anchors import choose_anchors, percentile_anchors, rank_rows
+from .anchors import choose_anchors, count_anchors, percentile_anchors, rank_rows
 from .matrix import count_pairs, normalise_counts
 from .refine import refine_scores
 from .shrinkage import add_trusted, smooth_counts
@@ -71,7 +71,7 @@ class TransitionEstimator:
         points = None if features is None else as_features(features, len(given))
         verified = None if trusted is None else _count_trusted(trusted, names)
         if self.rule == "anchors":
-            matrix, anchors = _count_anchors(probs, given, points)
+            matrix, anchors = _from_anchors(probs, given, points)
         else:
             single = self.rule == "percentile"
             anchors = list(percentile_anchors(probs, self.percentile)[:, None]) if single else _predicted_as(probs)
@@ -100,14 +100,14 @@ def _count_trusted(trusted: Any, names: NDArray[Any]) -> NDArray[np.float64]:
     return count_pairs(true, given, len(names))
 
 
-def _count_anchors(
+def _from_anchors(
     probs: NDArray[Any], given: NDArray[Any], features: NDArray[Any] | None
 ) -> tuple[NDArray[np.float64], list[NDArray[np.intp]]]:
     classes = probs.shape[1]
     present = np.bincount(given, minlength=classes) > 0
 
     def count(anchors: list[NDArray[np.intp]]) -> tuple[NDArray[np.float64], list[NDArray[np.intp]]]:
-        counts = np.stack([np.bincount(given[rows], minlength=classes) for rows in anchors]).astype(np.float64)
+        counts = count_anchors(anchors, given)
         # Rows that mostly bear another label belong to that class: the model has not found this one.
         found = present & (counts.diagonal() >= 0.7 * counts.max(1))
         matrix = smooth_counts(counts * found[:, None]) * present * present[:, None]

@@ -28,8 +28,7 @@ class _Adam(higher.optim.DifferentiableOptimizer):
                 else:
                     grad = grad + decay * weight
                 state = states[position]
-                step = state.get("step", 0) + 1
-                step = step.to(weight.dtype) if isinstance(step, Tensor) else step
+                step = float(state.get("step", 0)) + 1  # in bfloat16, beta2**step would round to 1
                 mean = beta1 * state.get("exp_avg", 0) + (1 - beta1) * grad
                 square = beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * grad * grad
                 if "max_exp_avg_sq" in state:

@@ -1,0 +1,65 @@
+"""A table with one row of numbers for each training row."""
+
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._state import State, Stateful, is_set, unset
+
+
+class Storage(NamedTuple):
+    """A table's length, its device if that is not the logits', and the size above which it is in half precision."""
+
+    rows: int
+    device: torch.device | None = None
+    max_bytes: float = float("inf")
+
+
+class RowTable(Stateful):
+    """Holds ``values``, which start at zero and are made when the first batch shows their width."""
+
+    saved: ClassVar[tuple[str, ...]] = ("values",)
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__()
+        self.rows, self.device, self.max_bytes = storage
+        self.values = unset()
+
+    def read(self, index: Tensor, like: Tensor) -> Tensor:
+        """Those rows, with the width, precision and device of ``like``."""
+        if not is_set(self.values):
+            return like.new_zeros(len(index), like.shape[1])
+        return self.values.index_select(0, index.to(self.values.device)).to(like)
+
+    def write(self, index: Tensor, rows: Tensor) -> None:
+        if not is_set(self.values):
+            small = rows.element_size() * self.rows * rows.shape[1] <= self.max_bytes
+            dtype = rows.dtype if small else torch.float16
+            self.values = torch.zeros(self.rows, rows.shape[1], dtype=dtype, device=self.home(rows.device))
+        self.values.index_copy_(0, index.to(self.values.device), rows.to(self.values))
+
+    def blend(self, index: Tensor, new: Tensor, share: Tensor | float) -> Tensor:
+        """Set ``row = (1 - share) * row + share * new`` wherever that is finite, and return the rows."""
+        old = self.read(index, new)
+        blended = old.lerp(merge_repeats(index, new), share)
+        blended = blended.where(blended.isfinite(), old)
+        self.write(index, blended)
+        return blended
+
+    def home(self, device: torch.device) -> torch.device:
+        return self.device or device
+
+    def check_saved(self, state: State) -> None:
+        if is_set(state["values"]) and len(state["values"]) != self.rows:
+            raise ValueError(f"The state has {len(state['values'])} rows, not {self.rows}. Load this data's state.")
+
+
+def merge_repeats(index: Tensor, values: Tensor, *, total: bool = False) -> Tensor:
+    """Give rows that share an index their mean or total, so that writing them to a table has one outcome."""
+    if index.device.type == "cpu" and len(set(index.tolist())) == len(index):
+        return values
+    ordered = index.sort().values
+    first = torch.searchsorted(ordered, index)
+    sums = torch.zeros_like(values).index_add_(0, first, values)[first]
+    return sums if total else sums / (torch.searchsorted(ordered, index, right=True) - first)[:, None]

@@ -1,0 +1,39 @@
+"""What `SoftLabelBank` and `MetaLabelNet` ask of a method."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._state import State, Stateful
+from .values import Clock, Examples, Targets, Units
+
+
+class Method(Stateful):
+    """Base of the default `Relabeller` and of the thesis's two algorithms.
+
+    Attributes:
+        name: Recorded in saved state, so that one method's state is not loaded into another.
+        runs_model: Whether it needs a batch's inputs.
+    """
+
+    name: str
+    runs_model = True
+
+    def learn(self, examples: Examples, units: Units, clock: Clock) -> Targets:
+        """Learn from a batch, and give its targets. During warm-up those must be the given labels."""
+        raise NotImplementedError
+
+    def label_rows(self, index: Tensor, labels: Tensor, like: Tensor) -> Tensor:
+        """For a bank: the soft labels of training rows, with the width, precision and device of ``like``."""
+        raise NotImplementedError
+
+    def label_inputs(self, inputs: Any, labels: Tensor | None) -> Tensor:
+        """For a net: the soft labels of any inputs."""
+        raise NotImplementedError
+
+    def metrics(self) -> dict[str, float]:
+        return {}
+
+    def migrated(self, old: State) -> State:
+        """The entries that a criterion's state of format 1 or 2 yields. The others start afresh."""
+        raise NotImplementedError

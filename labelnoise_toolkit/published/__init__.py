@@ -1,0 +1,1 @@
+"""MSLG and MetaLabelNet as the thesis states them, behind ``as_published``."""

@@ -1,0 +1,113 @@
+"""The step that the thesis's two algorithms share: the meta-gradient of a batch's soft labels, and their loss."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .._arrays import check_positive
+from .._compat import borrowed, has_reentrant_checkpoint
+from .._distributed import world_size
+from .._models import call, private_rng, to_model
+from ..meta.trusted import TrustedSet
+from ..meta.values import Targets
+from .lookahead import check_optimizer, meta_gradient
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublishedTargets(Targets):
+    """Targets with the thesis's loss. Their logarithms are kept, since the probabilities can underflow."""
+
+    log_probs: Tensor
+
+    def row_losses(self, logits: Tensor) -> Tensor:
+        """``KL(f || y) + H(f) = -sum f log y``. As in the authors' code, it is averaged over the classes."""
+        return -(logits.softmax(1) * self.log_probs.to(logits)).mean(1) * self.weight.to(logits)
+
+
+def label_targets(label_logits: Tensor) -> Targets:
+    log_probs = label_logits.log_softmax(1)
+    weight = torch.ones_like(log_probs[:, 0])
+    return PublishedTargets(log_probs.exp(), weight, weight.sum(), log_probs=log_probs)
+
+
+class LookAhead:
+    """Takes one virtual step of the whole model on ``KL(f || y)``, through ``higher``, and tests it on trusted rows."""
+
+    def __init__(self, model: nn.Module, trusted: TrustedSet | None, alpha: float, optimizer: Any) -> None:
+        if trusted is None:
+            raise ValueError("as_published needs trusted rows. Without any, use the plain constructor.")
+        if optimizer is not None:
+            optimizer = getattr(optimizer, "optimizer", optimizer)  # Lightning's and accelerate's wrappers
+            check_optimizer(optimizer)
+            if not set(_weights_of(optimizer)) & set(model.parameters()):
+                raise ValueError("optimizer holds none of the model's parameters. Pass the one that trains it.")
+        self.model, self.trusted, self.optimizer = model, trusted, optimizer
+        self.alpha = check_positive(alpha, "alpha")
+        _refuse_several_processes()
+
+    def gradient(self, inputs: Any, label_logits: Tensor, step: int) -> Tensor:
+        """The gradient of the trusted loss after the virtual step, with respect to ``label_logits``.
+
+        The training pass is repeated, without autocast or compilation and on kernels that have second derivatives.
+        """
+        _refuse_several_processes()
+        trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
+        if not trainable:
+            raise ValueError("The model has no trainable parameters, so there is no step to look ahead to.")
+        optimizer = self.optimizer or torch.optim.SGD(trainable, self.alpha)
+        weights, labels = _weights_of(optimizer), label_logits.detach().requires_grad_()
+        rows, classes = labels.shape
+        trusted = next(self.trusted.batches(step * rows, rows, rows, classes))
+
+        def trusted_gradient(stepped: list[Tensor]) -> Sequence[Tensor | None]:
+            with borrowed(self.model, dict(zip(weights, stepped))):
+                logits = call(self.model, to_model(trusted.inputs, self.model))
+                loss = F.cross_entropy(logits.to(labels), trusted.true.to(labels.device))
+                found = iter(torch.autograd.grad(loss, [w for w in stepped if w.requires_grad], allow_unused=True))
+            return [next(found) if weight.requires_grad else None for weight in stepped]
+
+        with (
+            torch.compiler.set_stance("force_eager"),
+            borrowed(self.model, {}),
+            private_rng(step),
+            _plain_kernels(self.model),
+        ):
+            logits = call(self.model, to_model(inputs, self.model))
+            if has_reentrant_checkpoint(logits):
+                raise ValueError("as_published cannot see through reentrant checkpoints. Pass use_reentrant=False.")
+            log_probs = logits.to(labels).log_softmax(1)
+            divergence = (log_probs.exp() * (log_probs - labels.log_softmax(1))).mean()
+            return meta_gradient(labels, divergence, weights, optimizer, trusted_gradient)
+
+
+def _refuse_several_processes() -> None:
+    if world_size() > 1:
+        raise ValueError(
+            "as_published runs in one process only: its look-ahead would see one rank's share of the batch. "
+            "Use the plain constructor."
+        )
+
+
+def _weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+@contextmanager
+def _plain_kernels(model: nn.Module) -> Iterator[None]:
+    """Fused attention and the vendors' RNNs lack second derivatives."""
+    cudnn: Any = torch.backends.cudnn
+    mkldnn: Any = torch.backends.mkldnn
+    before = cudnn.enabled, mkldnn.enabled
+    try:
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            cudnn.enabled = mkldnn.enabled = False
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        cudnn.enabled, mkldnn.enabled = before

@@ -1,0 +1,43 @@
+"""How far to go from the given labels towards the posterior."""
+
+import torch
+from torch import Tensor
+
+from .._state import Stateful
+
+_FEW_ROWS = 100
+
+
+def standard_error(deviation: Tensor, rows: Tensor | int) -> Tensor:
+    """Of a mean that may open the gate: ``deviation * sqrt(rows + 100) / rows``.
+
+    That is wider than ``deviation / sqrt(rows)`` while the rows are few, because the mean is looked at again and again.
+    """
+    return deviation * (rows + _FEW_ROWS) ** 0.5 / rows
+
+
+class Gate(Stateful):
+    """From 0, plain cross-entropy, to 1. It opens only on a measured reason to correct.
+
+    There are two reasons: the model memorises labels, or trusted rows show that the labels have misled it. Each gives
+    ``1 - exp(-measurement / scale)``, and the gate is the larger.
+
+    It never closes again, since correcting removes the very signs that called for it.
+    """
+
+    saved = ("memorising", "trust")
+
+    def __init__(self, boost_scale: float, gain_scale: float) -> None:
+        super().__init__()
+        self.boost_scale, self.gain_scale = boost_scale, gain_scale
+        self.memorising, self.trust = torch.zeros((), dtype=torch.float32), torch.zeros((), dtype=torch.float32)
+
+    @property
+    def value(self) -> Tensor:
+        return self.memorising.maximum(self.trust)
+
+    def update(self, boost: Tensor, gain: Tensor | None) -> None:
+        """Take in lower bounds on the boost and on the trusted rows' gain."""
+        self.memorising = self.memorising.maximum(-torch.expm1(-boost / self.boost_scale))
+        if gain is not None:
+            self.trust = self.trust.maximum(-torch.expm1(-gain / self.gain_scale).to(self.trust))

@@ -1,0 +1,98 @@
+"""Measure how much the model has memorised, by keeping a few labels from it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._models import map_tensors
+from .._state import Stateful
+from .gate import standard_error
+
+_SLOT_BITS = 14
+_SLOTS = 2**_SLOT_BITS
+_GOLDEN = 2654435769  # 2**32 over the golden ratio: it spreads any run of consecutive keys evenly over the slots
+_PRIME = 2**31 - 1
+_NEVER_HELD = 200  # keys; a dataset that ends below this could spare too few rows to measure anything
+_MOST_HELD = 1000
+_LARGEST_BOOST, _BISECTIONS = 8.0, 9
+_FINGERPRINT_WIDTH = 1024
+
+
+class Memorisation(Stateful):
+    """The *boost*: the nats by which training on a row has raised its own label's logit.
+
+    A row's *agreement* is the probability that the model gives its label. With ``a`` the agreements of trained rows
+    and ``h`` those of held-out ones, the boost solves ``mean sigmoid(logit(a) - boost) = mean h``.
+
+    Each key is hashed to a slot, which keeps its latest agreement. The lowest slots are held out. So memory is fixed,
+    a row counts once however often it is seen, and both groups are equally fresh.
+
+    Args:
+        share: Of the rows to hold out.
+        rows: The size of the training set, if known. No more than 1,000 rows are then held out.
+    """
+
+    saved = ("agreements", "boost")
+
+    def __init__(self, share: float, rows: int | None = None) -> None:
+        super().__init__()
+        self.held_slots = int(_SLOTS * min(share, _MOST_HELD / (rows or 1)))
+        self.agreements = torch.full((_SLOTS,), -1.0, dtype=torch.float32)  # negative until a labelled row is seen
+        self.boost = torch.zeros((), dtype=torch.float32)
+
+    def slots(self, keys: Tensor) -> Tensor:
+        slots = (keys * _GOLDEN).bitwise_and_(2**32 - 1).bitwise_right_shift_(32 - _SLOT_BITS)
+        return slots.where(keys >= _NEVER_HELD, slots | _SLOTS // 2)
+
+    def is_trained(self, slots: Tensor) -> Tensor:
+        return slots >= self.held_slots
+
+    def observe(self, slots: Tensor, logits: Tensor, face_value: Tensor) -> None:
+        agreement = torch.linalg.vecdot(logits.softmax(1) + 1, face_value) - 1  # -1 where there is no label
+        self.agreements.scatter_reduce_(0, slots, agreement.to(self.agreements), "amax", include_self=False)
+
+    def measure(self, significance: float) -> Tensor:
+        """Update `boost`, and return a bound on it that is ``significance`` standard errors lower."""
+        held, trained = (_Sample(part) for part in self.agreements.tensor_split([self.held_slots]))
+        error = standard_error(held.deviation.maximum(trained.deviation), held.size.clamp(min=1))
+        wanted = torch.stack([held.mean, held.mean + significance * error]).where(held.size > 0, 1)
+        boosts, margins = torch.zeros_like(wanted), trained.values.logit(eps=1e-7)
+        for halvings in range(1, _BISECTIONS + 1):
+            tried = boosts + _LARGEST_BOOST / 2**halvings
+            boosts = tried.where((margins - tried[:, None]).sigmoid_() @ trained.weights > wanted, boosts)
+        self.boost = boosts[0].clone()
+        return boosts[1]
+
+
+class _Sample:
+    """The moments of those slots that have been seen."""
+
+    def __init__(self, values: Tensor) -> None:
+        seen = (values >= 0).to(values)
+        self.values, self.size = values, seen.sum()
+        self.weights = seen / self.size.clamp(min=1)
+        self.mean = values @ self.weights
+        self.deviation = ((values - self.mean).square() @ self.weights).sqrt()
+
+
+def fingerprints(inputs: Any, like: Tensor) -> Tensor:
+    """A key for each row of a batch that has no index, from the bits of its inputs. Zero padding does not change it.
+
+    Rows that share a key within the batch get one that is never held out: an input that common cannot be spared.
+    """
+    keys = torch.zeros(len(like), dtype=torch.long, device=like.device)
+
+    def add(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and not tensor.is_nested and tensor.shape[:1] == keys.shape and len(keys):
+            flat = tensor.detach().reshape(len(keys), -1)
+            flat = flat[:, :: flat.shape[1] // _FINGERPRINT_WIDTH + 1].to(keys.device)
+            bits = flat.float().view(torch.int32) if flat.is_floating_point() else flat
+            places = torch.arange(1, flat.shape[1] + 1, device=keys.device)
+            keys.add_((bits * (places**3 * _GOLDEN % 1_000_003)).sum(1))
+        return tensor
+
+    map_tensors(add, inputs)
+    ordered = keys.sort().values
+    alone = torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys) == 1
+    return keys % _PRIME * alone

@@ -1,0 +1,219 @@
+"""Each part of the default method against a float64 oracle."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import brentq, minimize
+from scipy.special import expit, log_softmax, logit, logsumexp
+from support import T3, assert_same, blobs, mlp
+from torch import nn
+from torch.nn import functional as F
+
+import labelnoise_toolkit as lt
+from labelnoise_toolkit._rows import Storage
+from labelnoise_toolkit.meta.features import FeatureReader
+from labelnoise_toolkit.meta.teacher import Teacher
+from labelnoise_toolkit.meta.values import Clock
+from labelnoise_toolkit.relabel.gate import Gate
+from labelnoise_toolkit.relabel.gaussian_process import GaussianProcess, Prediction
+from labelnoise_toolkit.relabel.memorisation import Memorisation, fingerprints
+from labelnoise_toolkit.relabel.memory import Centre, Recent, RowAverage, Window
+from labelnoise_toolkit.relabel.noise import ClassNoise
+from labelnoise_toolkit.relabel.pool import Pool, fit_weights
+from labelnoise_toolkit.relabel.schedule import Schedule
+
+
+def normal(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def draw(probs, seed=0):
+    return torch.multinomial(probs, 1, generator=torch.Generator().manual_seed(1000 + seed))[:, 0]
+
+
+@pytest.mark.parametrize("planted", [0, 0.7, 3])
+def test_the_boost_solves_its_equation_and_finds_a_planted_one(planted):
+    part, honest = Memorisation(0.2), 2 * normal(6000, 4)
+    slots, labels = part.slots(torch.arange(200, 6200)), F.one_hot(draw(honest.softmax(1))).double()
+    trained = part.is_trained(slots)
+    logits = honest + planted * labels * trained[:, None]
+    part.observe(slots, logits, labels)
+    bound = part.measure(2.0)
+    agreement = (logits.softmax(1) * labels).sum(1).numpy()
+    held, rest = agreement[~trained], agreement[trained]
+    error = max(held.std(), rest.std()) * math.sqrt(len(held) + 100) / len(held)
+    for found, wanted in (part.boost, held.mean()), (bound, held.mean() + 2 * error):
+        exact = brentq(lambda boost, wanted=wanted: expit(logit(rest) - boost).mean() - wanted, -5, 9)
+        assert found.item() == pytest.approx(max(exact, 0), abs=8 / 2**9)
+    assert part.boost.item() == pytest.approx(planted, abs=0.15) and (bound > 0) == (planted > 0)
+
+
+def test_nothing_is_measured_without_labelled_rows_on_both_sides():
+    part = Memorisation(0.05)
+    slots = part.slots(torch.arange(5000))
+    part.observe(
+        slots, torch.tensor([[9.0, 0]]).expand(5000, 2), torch.tensor([1.0, 0]) * part.is_trained(slots)[:, None]
+    )
+    assert part.measure(0) == part.boost == 0
+
+
+@given(st.integers(200, 10**9), st.integers(1, 20))
+def test_held_out_rows_are_spread_evenly_over_any_run_or_stride_of_rows(start, stride):
+    part = Memorisation(0.05)
+    held = ~part.is_trained(part.slots(start + stride * torch.arange(1000)))
+    assert 40 <= held.sum() <= 60
+
+
+def test_small_datasets_spare_no_row_and_large_ones_a_thousand():
+    part = Memorisation(0.05, 10**6)
+    held = ~part.is_trained(part.slots(torch.arange(10**6)))
+    assert 900 < held.sum() <= 1000 and Memorisation(0.5).is_trained(part.slots(torch.arange(200))).all()
+
+
+@pytest.mark.parametrize("x", [normal(4000, 7), torch.eye(4000)[:1000, :1000], torch.arange(12_000).view(-1, 3)])
+def test_fingerprints_tell_rows_apart_whatever_the_order_and_padding(x):
+    keys, part = fingerprints(x, x), Memorisation(0.05)
+    assert torch.equal(fingerprints({"x": F.pad(x, (0, 2)).flip(0), "option": 3}, x).flip(0), keys)
+    assert len(keys.unique()) > 0.99 * len(x)
+    assert 0.03 < 1 - part.is_trained(part.slots(keys)).double().mean() < 0.07
+    assert part.is_trained(part.slots(fingerprints(torch.cat([x, x]), torch.cat([x, x])))).all()
+
+
+def test_the_gate_takes_the_larger_reason_and_fades():
+    gate, one = Gate(0.15, 0.05), torch.tensor(1.0)
+    gate.update(0, 0 * one, -one)
+    assert gate.value == 0
+    gate.update(99, 0.15 * one, 0.1 * one)
+    assert [gate.memorising, gate.value] == pytest.approx([1 - math.exp(-1), 1 - math.exp(-2)])
+    gate.update(399, 0.03 * one, None)
+    assert gate.memorising == pytest.approx(max((1 - math.exp(-1)) / 4, 1 - math.exp(-0.2)))
+    gate.update(799, 0 * one, 0 * one)
+    assert gate.trust == pytest.approx((1 - math.exp(-2)) / 2)
+
+
+def test_the_noise_model_recovers_t_from_anchors_and_gives_its_columns():
+    true, noise = torch.arange(30_000) % 3, ClassNoise(0.5)
+    labels, scores = draw(T3[true]), 4 * F.one_hot(true) + normal(30_000, 3)
+    noise.fit(scores, labels.where(torch.arange(30_000) % 7 > 0, -100))
+    likelihood = noise.log_likelihood(torch.tensor([0, 1, 2, -100]), scores[:4]).exp()
+    torch.testing.assert_close(likelihood, torch.cat([T3.T, torch.ones(1, 3)]), rtol=0, atol=0.02)
+    assert likelihood.min() > 0 and noise.disagreement == pytest.approx(1 - T3.diag().mean().item(), abs=0.01)
+
+
+def test_skewed_trusted_rows_give_t_and_the_training_rows_own_class_shares():
+    shares, noise = torch.tensor([0.2, 0.5, 0.3], dtype=torch.float64), ClassNoise(0.5)
+    labels, true = draw(T3[draw(shares.expand(30_000, 3))], 1), draw(torch.tensor([0.5, 0.3, 0.2]).expand(9000, 3))
+    first_given = draw(T3[true], 2)
+    held_out = noise.fit_with_trusted(normal(30_000, 3), labels, true, first_given)
+    torch.testing.assert_close(held_out.exp(), T3.T[first_given], rtol=0, atol=0.04)
+    torch.testing.assert_close(noise.class_shares, shares, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("widths", [(5, 20, 4), (4,)])
+def test_the_gaussian_process_and_its_left_out_predictions(widths):
+    features = [normal(14, width, seed=width) for width in widths]
+    true, labels = (F.one_hot(torch.arange(14) % count, 3).double() for count in (3, 2))
+    layers = [F.normalize(layer) if layer.shape[1] >= 16 else layer for layer in features]
+    layers = [(x - x[:12].mean(0)) / (x[:12] - x[:12].mean(0)).square().sum(1).mean().sqrt() for x in layers]
+    near, early = (-torch.cdist(layers[-1], layers[-1]).square() / 2).exp(), layers[:-1] or layers
+    terms = near + 1.5 * sum(x @ x.T for x in early) / len(early), 0.7 * near * (labels @ labels.T)
+
+    def oracle(known, rows):
+        system = sum(terms)[known][:, known] + 0.5 * torch.eye(len(known))
+        return Prediction(*(5 * k[rows][:, known] @ torch.linalg.solve(system, true[known] - 1 / 3) for k in terms))
+
+    process = GaussianProcess(lt.RelabelConfig(kernel_noise=0.5, linear_kernel=1.5, local_kernel=0.7))
+    left_out = process.fit([layer[:12] for layer in features], true[:12], labels[:12])
+    new = process.predict([layer[12:] for layer in features], labels[12:])
+    torch.testing.assert_close(new, oracle(list(range(12)), [12, 13]))
+    for row in range(12):
+        expected = oracle([other for other in range(12) if other != row], [row])
+        torch.testing.assert_close([term[[row]] for term in left_out], list(expected))
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+def test_the_pools_weights_are_the_optimum(noisy):
+    sources, prior = [normal(500, 3, seed=seed) for seed in range(3)], np.array([1.0, 0, 1])
+    true = draw((2 * sources[0] + 0.5 * sources[1]).softmax(1))
+    likelihood = (T3.T[draw(T3[true], 1)] if noisy else F.one_hot(true).double()).log()
+
+    def cost(weights):
+        log_probs = log_softmax(np.stack(sources, 2) @ weights, 1)
+        return -logsumexp(log_probs + likelihood.numpy(), 1).sum() + 1.5 * np.square(weights - prior).sum()
+
+    found = fit_weights(sources, likelihood, torch.tensor(prior)).numpy()
+    assert cost(found) < minimize(cost, prior).fun + 0.5 < cost(prior) - 20  # half a nat is one standard error
+
+
+@pytest.mark.parametrize("useful", [False, True])
+def test_trusted_rows_gain_only_if_they_know_more_than_the_model_whatever_their_class_shares(useful):
+    model, extra, pool = normal(600, 3), normal(600, 3, seed=1), Pool()
+    true = F.one_hot(draw((model + 2 * useful * extra + torch.tensor([2, 0, 0])).softmax(1))).double()
+    gain, _ = pool.fit_to_trusted(model, Prediction(extra, 0 * extra), None, true, 1.0)
+    assert gain > 0.2 if useful else gain < 0.002
+    assert pool.named_weights.shared == pytest.approx(2 * useful, abs=0.6)
+
+
+def test_balancing_gives_the_wanted_class_shares():
+    model, pool, shares = normal(5000, 3) + torch.tensor([3, 0, 0]), Pool(), torch.tensor([0.2, 0.3, 0.5]).double()
+    pool.balance(model, shares)
+    torch.testing.assert_close(pool.logits(model, None, 0 * model).softmax(1).mean(0), shares, rtol=0, atol=1e-3)
+
+
+def test_a_rows_average_weighs_each_visit_by_its_span_of_steps_cubed():
+    table, visits, steps = RowAverage(Storage(5), 0.25), normal(3, 2, 4), torch.tensor([0, 10, 25, 30]).double()
+    for scores, step in zip(visits, steps[1:]):
+        found = table.observe(torch.tensor([3, 3]), scores, int(step) - 1)  # a repeated row counts as its mean
+    torch.testing.assert_close(found[0], (steps**3).diff() / 30**3 @ visits.mean(1))
+    assert not table.values[[0, 1, 2, 4]].any()
+
+
+def test_the_teacher_is_the_same_average_of_the_weights_and_runs_on_it():
+    model = mlp().insert(1, nn.BatchNorm1d(32)).double()
+    model[0].requires_grad_(False)
+    teacher, x, states, steps = Teacher(FeatureReader(model, None)), blobs(9)[0].double(), [], [0, 1, 5, 20]
+    for step in steps[1:]:
+        model(x * step), nn.init.normal_(model[-1].weight)
+        states.append(copy.deepcopy(model.state_dict()))
+        teacher.follow(step - 1, 0.25)
+    twin, shares = copy.deepcopy(model).eval(), np.diff(np.array(steps) ** 3) / 20**3
+    twin.load_state_dict({key: sum(share * state[key] for share, state in zip(shares, states)) for key in states[0]})
+    torch.testing.assert_close(teacher.read(x).logits, twin(x))
+    assert "0.weight" not in teacher.weights
+    assert_same(states[-1], model.state_dict())
+
+
+def test_centring_removes_a_sudden_swing_and_keeps_a_lasting_bias():
+    centre, scores, swing = Centre(0.25), normal(2560, 3) + torch.tensor([0, -5, 0]), torch.tensor([2.0, 0, 0])
+    torch.testing.assert_close(centre.observe(scores, 0), scores)
+    recent, lagged = 1 - math.exp(-10), 1 - (999 / 1000) ** 3
+    torch.testing.assert_close(centre.observe(scores + swing, 999), scores + (1 - recent + lagged) * swing.double())
+
+
+@given(st.lists(st.integers(1, 6000), min_size=1, max_size=5))
+def test_the_window_holds_aligned_rows_of_the_latest_batch(sizes):
+    window, start = Window(), 0
+    for size in sizes:
+        rows, start = torch.arange(start, start + size), start + size
+        window.add(Recent(rows[:, None].double(), rows, rows % 2 == 0))
+    model, labels, trained = window.read()
+    assert torch.equal(model[:, 0].long(), labels) and torch.equal(trained, labels % 2 == 0)
+    assert len(labels.unique()) == len(labels) <= 4096 and (labels >= start - size).sum() >= min(size, 2048)
+
+
+def test_refits_grow_apart_up_to_a_period_and_one_ends_the_warm_up():
+    schedule = Schedule(6400, 512)
+    due = [step + 1 for step in range(400) if schedule.is_refit_due(64, Clock(step, 99))]
+    assert due == [1, 4, 16, 64, 100, 228, 356]
+    assert sum(schedule.is_teacher_due(Clock(step, 99)) for step in range(399)) == pytest.approx(100, abs=1)
+
+
+@pytest.mark.parametrize("change", [{"lag": 0}, {"lag": 2}, {"held_out_share": 0.9}, {"trusted_weight": -1}])
+def test_bad_settings_are_refused_by_name(change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        lt.RelabelConfig(**change)
