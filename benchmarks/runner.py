@@ -58,6 +58,7 @@ def execute(run: Run, place: Workplace, method: Method | None = None) -> Record 
     logits = trainer.logits(model, task.test)
     record: Record = {"settings": run.settings.chosen(), "method": run.method, "seed": run.seed}
     record["accuracy"] = _accuracy(logits, task.test.y)
+    record["log_loss"] = round(torch.nn.functional.cross_entropy(logits, task.test.y).item(), 3)
     if task.classes >= 50:
         record["top5"] = _accuracy(logits, task.test.y, 5)
     if task.validation is not None:

@@ -14,6 +14,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from labelnoise_toolkit import Criterion
+
 from .datasets.task import ImageFiles, Rows
 from .models import DEVICE, build
 from .settings import Run, digest
@@ -93,8 +95,9 @@ class Trainer:
                 lr = lr_scale * settings.lr * 0.1 ** sum(progress >= cut for cut in settings.cuts)
                 optimizer.param_groups[0]["lr"] = lr
                 inputs = augment(inputs, settings.flips, settings.shift)
+                schedule = {} if isinstance(criterion, Criterion) else {"progress": progress, "lr": lr}  # for rivals
                 with _autocast():
-                    loss = criterion(model(inputs), target, inputs=inputs, index=index, progress=progress, lr=lr)
+                    loss = criterion(model(inputs), target, inputs=inputs, index=index, **schedule)
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()

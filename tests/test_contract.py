@@ -59,7 +59,7 @@ def test_a_call_changes_nothing_of_the_users(kind):
 
 
 @pytest.mark.parametrize("kind", META)
-def test_warm_up_is_plain_training_and_learns_nothing(kind):
+def test_warm_up_is_plain_training(kind):
     options = {"config": lt.RelabelConfig(held_out_share=0)} if kind in DEFAULTS else {}
     model, criterion, x, y = setup(kind, stochastic(), warmup_steps=12, **options)
     before = snapshot(criterion)
@@ -67,7 +67,8 @@ def test_warm_up_is_plain_training_and_learns_nothing(kind):
     twin = stochastic()
     train(twin, plain, x, y, 12)
     assert_same(model.state_dict(), twin.state_dict(), 1e-6)
-    assert_same({**before, "step": torch.tensor(12), "classes": torch.tensor(3)}, criterion.state_dict())
+    if kind not in DEFAULTS:  # those measure from the start
+        assert_same({**before, "step": torch.tensor(12), "classes": torch.tensor(3)}, criterion.state_dict())
 
 
 @pytest.mark.parametrize("kind", META)

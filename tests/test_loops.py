@@ -238,7 +238,7 @@ def test_the_defaults_undo_noise_that_plain_training_cannot_on_any_model(kind, n
     def score(make):
         torch.manual_seed(0)
         model = MODELS[name]()
-        train(model, make(model), x[:512], given[:512], 120, optimizer=torch.optim.Adam(model.parameters(), 0.01))
+        train(model, make(model), x[:512], given[:512], 250, optimizer=torch.optim.Adam(model.parameters(), 0.01))
         return accuracy(model, *test)
 
     trusted = TensorDataset(x[512:], true[512:], given[512:])

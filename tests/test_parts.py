@@ -24,7 +24,7 @@ from labelnoise_toolkit.relabel.gaussian_process import GaussianProcess, Predict
 from labelnoise_toolkit.relabel.memorisation import Memorisation, fingerprints
 from labelnoise_toolkit.relabel.memory import Centre, Recent, RowAverage, Window
 from labelnoise_toolkit.relabel.noise import ClassNoise
-from labelnoise_toolkit.relabel.pool import Pool, fit_weights
+from labelnoise_toolkit.relabel.pool import Calibration, Pool, fit_weights
 from labelnoise_toolkit.relabel.schedule import Schedule
 
 
@@ -84,16 +84,22 @@ def test_fingerprints_tell_rows_apart_whatever_the_order_and_padding(x):
     assert part.is_trained(part.slots(fingerprints(torch.cat([x, x]), torch.cat([x, x])))).all()
 
 
-def test_the_gate_takes_the_larger_reason_and_fades():
+def test_the_gate_takes_the_larger_reason_and_never_closes():
     gate, one = Gate(0.15, 0.05), torch.tensor(1.0)
-    gate.update(0, 0 * one, -one)
+    gate.update(0 * one, -one)
     assert gate.value == 0
-    gate.update(99, 0.15 * one, 0.1 * one)
+    gate.update(0.15 * one, 0.1 * one)
     assert [gate.memorising, gate.value] == pytest.approx([1 - math.exp(-1), 1 - math.exp(-2)])
-    gate.update(399, 0.03 * one, None)
-    assert gate.memorising == pytest.approx(max((1 - math.exp(-1)) / 4, 1 - math.exp(-0.2)))
-    gate.update(799, 0 * one, 0 * one)
-    assert gate.trust == pytest.approx((1 - math.exp(-2)) / 2)
+    gate.update(0.03 * one, 0 * one)
+    assert [gate.memorising, gate.value] == pytest.approx([1 - math.exp(-1), 1 - math.exp(-2)])
+    gate.update(0.45 * one, None)
+    assert gate.value == pytest.approx(1 - math.exp(-3))
+
+
+def test_hard_clean_labels_are_not_taken_for_noise():
+    scores, noise = 4 * normal(20_000, 3), ClassNoise(0.35)
+    noise.fit(scores, draw(scores.softmax(1)))
+    assert noise.disagreement > 0.12 and noise.columns.diagonal().exp().min() > 0.99
 
 
 def test_the_noise_model_recovers_t_from_anchors_and_gives_its_columns():
@@ -152,11 +158,21 @@ def test_the_pools_weights_are_the_optimum(noisy):
 
 @pytest.mark.parametrize("useful", [False, True])
 def test_trusted_rows_gain_only_if_they_know_more_than_the_model_whatever_their_class_shares(useful):
-    model, extra, pool = normal(600, 3), normal(600, 3, seed=1), Pool()
-    true = F.one_hot(draw((model + 2 * useful * extra + torch.tensor([2, 0, 0])).softmax(1))).double()
-    gain, _ = pool.fit_to_trusted(model, Prediction(extra, 0 * extra), None, true, 1.0)
-    assert gain > 0.2 if useful else gain < 0.002
-    assert pool.named_weights.shared == pytest.approx(2 * useful, abs=0.6)
+    model, extra, pool = normal(2000, 3), normal(2000, 3, seed=1), Pool()
+    true = F.one_hot(draw((model + 2 * useful * extra + torch.tensor([1, 0, 0])).softmax(1))).double()
+    rows = Calibration(true, model, Prediction(extra, 0 * extra), None)
+    gain, _ = pool.fit_to_trusted(rows, torch.full((3,), 1 / 3).double(), 1.0)
+    assert gain > 0.2 if useful else gain < 0.005
+    assert pool.named_weights.shared == pytest.approx(2 * useful, abs=0.4)
+
+
+@pytest.mark.parametrize("right", [0, 1])
+def test_the_class_shares_that_made_the_scores_are_told_from_the_other_guess(right):
+    guesses = torch.tensor([[1 / 3] * 3, [0.7, 0.2, 0.1]], dtype=torch.float64)
+    true, behind = (F.one_hot(draw(shares.expand(900, 3))).double() for shares in (guesses[1], guesses[right]))
+    rows = Calibration(true, 2 * (2 * true + normal(900, 3)), None, None)
+    found = Pool().likelier_shares(2 * (2 * behind + normal(900, 3, seed=1)), rows, *guesses, 0.05)
+    assert torch.equal(found, guesses[right])
 
 
 def test_balancing_gives_the_wanted_class_shares():

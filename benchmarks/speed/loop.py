@@ -14,7 +14,11 @@ import labelnoise_toolkit as lt
 from ..models import DEVICE, Shape, mlp, thesis_cifar
 from .textbook import TextbookMSLG
 
-DEFAULTS, LOOK_AHEAD, MATRIX = ("bank", "net"), ("published", "textbook"), ("forward", "reweight", "revision")
+DEFAULTS, LOOK_AHEAD, MATRIX = (
+    ("untrusted", "bank", "net"),
+    ("published", "textbook"),
+    ("forward", "reweight", "revision"),
+)
 _VOCABULARY = 2000
 
 
@@ -48,7 +52,7 @@ class Case:
     steps: int = 64
     batch: int = 64
     classes: int = 10
-    trusted: int = 512  # enough to be trained on
+    trusted: int = 512
     rows: int = 4096
 
 
@@ -83,6 +87,7 @@ class Loop:
         return {
             "plain": lambda: lambda logits, target, **_: nn.functional.cross_entropy(logits, target),
             "bank": lambda: lt.SoftLabelBank(model, trusted, labels, warmup_steps=1),
+            "untrusted": lambda: lt.SoftLabelBank(model, None, labels, warmup_steps=1),
             "net": lambda: lt.MetaLabelNet(model, trusted, warmup_steps=1),
             "published": lambda: lt.SoftLabelBank.as_published(model, trusted, labels, warmup_steps=1),
             "textbook": lambda: TextbookMSLG(model, trusted, labels, classes),
