@@ -1,6 +1,6 @@
 """CIFAR-10 with the worst of CIFAR-10N's crowd labels (40% wrong), augmentation and 1,000 trusted rows."""
 
-from common import arguments, conv_net, cross_entropy, report, steps, train
+from common import arguments, conv_net, cross_entropy, report, train
 from sources import CIFAR_CLASSES, cifar10, cifar10n
 from torch.utils.data import TensorDataset
 
@@ -15,6 +15,6 @@ x, y = images[1000:], noisy[1000:]
 report("plain training", train(conv_net(x, args.seed), cross_entropy, x, y, args.epochs, augment=True), *test)
 
 model = conv_net(x, args.seed)
-criterion = SoftLabelBank(model, trusted, y, warmup_steps=steps(len(x), args.epochs) // 4)
+criterion = SoftLabelBank(model, trusted, y)
 report("SoftLabelBank", train(model, criterion, x, y, args.epochs, augment=True), *test)
 print(criterion.suspects(classes=CIFAR_CLASSES))

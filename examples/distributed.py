@@ -19,7 +19,7 @@ loader = DataLoader(train, batch_size=32, sampler=sampler)
 
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10)))
 optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-criterion = SoftLabelBank(model, trusted, noisy[:1200], warmup_steps=8 * len(loader))  # all labels, on every rank
+criterion = SoftLabelBank(model, trusted, noisy[:1200])  # all labels, on every rank
 for epoch in range(30):
     sampler.set_epoch(epoch)
     for x, y, i in loader:

@@ -1,6 +1,6 @@
 """Fashion-MNIST with 40% feature-dependent noise, a small conv net and 1,000 trusted rows."""
 
-from common import arguments, conv_net, cross_entropy, report, steps, train
+from common import arguments, conv_net, cross_entropy, report, train
 from sources import FASHION_CLASSES, fashion_mnist
 from torch.utils.data import TensorDataset
 
@@ -16,6 +16,6 @@ x, y = images[1000:], noisy[1000:]
 report("plain training", train(conv_net(x, args.seed), cross_entropy, x, y, args.epochs), *test)
 
 model = conv_net(x, args.seed)
-criterion = SoftLabelBank(model, trusted, y, warmup_steps=steps(len(x), args.epochs) // 4)
+criterion = SoftLabelBank(model, trusted, y)
 report("SoftLabelBank", train(model, criterion, x, y, args.epochs), *test)
 print(criterion.suspects(classes=FASHION_CLASSES))

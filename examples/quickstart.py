@@ -20,7 +20,7 @@ for name in ("plain training", "SoftLabelBank"):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
-    criterion = SoftLabelBank(model, trusted, noisy[train], warmup_steps=10 * len(loader))
+    criterion = SoftLabelBank(model, trusted, noisy[train])
     for _ in range(50):
         for x, y, i in loader:
             if name == "plain training":

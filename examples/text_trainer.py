@@ -5,7 +5,6 @@ trusted, and the others are seen with their noisy label only. Needs pandas and t
 """
 
 import argparse
-import math
 import tempfile
 from typing import Any
 
@@ -73,8 +72,7 @@ for name in ["plain training"] * args.baseline + ["SoftLabelBank"]:
         if name == "plain training":
             trainer = Trainer(model, settings, pad, train)
         else:
-            warmup = args.epochs * math.ceil(len(train) / 32) // 4
-            criterion = SoftLabelBank(model, trusted, [row["labels"] for row in train], warmup_steps=warmup)
+            criterion = SoftLabelBank(model, trusted, [row["labels"] for row in train])
             trainer = NoisyLabelTrainer(model, settings, pad, IndexedDataset(train), criterion=criterion)
         trainer.train()
         if len(test):

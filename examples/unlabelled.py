@@ -1,6 +1,6 @@
 """Fashion-MNIST where three rows in four have no label, and 40% of the rest are wrong."""
 
-from common import arguments, conv_net, cross_entropy, report, steps, train
+from common import arguments, conv_net, cross_entropy, report, train
 from sources import FASHION_CLASSES, fashion_mnist
 from torch.utils.data import TensorDataset
 
@@ -18,6 +18,6 @@ plain = train(conv_net(x, args.seed), cross_entropy, x[:labelled], y[:labelled],
 report("plain, on the labelled rows", plain, *test)
 
 model = conv_net(x, args.seed)
-criterion = MetaLabelNet(model, trusted, warmup_steps=steps(len(x), args.epochs) // 4)
+criterion = MetaLabelNet(model, trusted)
 report("MetaLabelNet, on all rows", train(model, criterion, x, y, args.epochs), *test)
 print("labels for new images:", [FASHION_CLASSES[c] for c in criterion.soft_labels(test[0][:5]).argmax(1)])

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from support import ALL, DEFAULTS, PUBLISHED, assert_same, build, mlp, noisy_blobs, rows_at, setup, train
+from support import ALL, DEFAULTS, PUBLISHED, assert_same, build, mlp, noisy_blobs, opened, rows_at, setup, train
 from test_loops import Wrapped
 from torch import distributed as dist
 from torch import nn
@@ -28,7 +28,7 @@ def assert_ranks_agree(criterion):
 def run(kind, model, wrap, first_share):
     x, y, trusted = noisy_blobs()
     model = wrap(model)
-    criterion, optimizer = build(kind, model, trusted, y), torch.optim.SGD(model.parameters(), 0.05)
+    criterion, optimizer = opened(build(kind, model, trusted, y)), torch.optim.SGD(model.parameters(), 0.05)
     for step in range(STEPS):
         index = rows_at(step, len(y), BATCH).tensor_split([first_share(step)])[dist.get_rank()]
         inputs = x[index]

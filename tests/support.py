@@ -52,10 +52,19 @@ def build(kind, model, trusted, labels, warmup_steps=2, **options):
     }[kind]()
 
 
+def opened(criterion):
+    """Load a state in which memorisation has been seen, unless this is a test of the warm-up."""
+    state = criterion.state_dict()
+    if "method.gate.memorising" in state and criterion.warmup_steps <= 2:
+        criterion.load_state_dict({**state, "method.gate.memorising": torch.tensor(0.7)})
+    return criterion
+
+
 def setup(kind, model=None, **options):
+    """A default criterion's gate starts open, so that a few steps exercise the whole method."""
     x, y, trusted = noisy_blobs()
     model = mlp() if model is None else model
-    return model, build(kind, model, trusted, y, **options), x, y
+    return model, opened(build(kind, model, trusted, y, **options)), x, y
 
 
 def plain(logits, target, **_):

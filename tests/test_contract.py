@@ -12,7 +12,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import ALL, DEFAULTS, META, assert_same, build, mlp, noisy_blobs, plain, setup, snapshot, train
+from support import ALL, DEFAULTS, META, assert_same, build, mlp, noisy_blobs, opened, plain, setup, snapshot, train
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
@@ -108,7 +108,7 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, stop):
     def start():
         x, y, trusted = noisy_blobs()
         model = stochastic()
-        return model, build(kind, model, Augmented(trusted), y), x, y
+        return model, opened(build(kind, model, Augmented(trusted), y)), x, y
 
     whole = start()
     train(*whole, 24, batch=128)

@@ -16,6 +16,7 @@ from support import (
     build,
     mlp,
     noisy_blobs,
+    opened,
     plain,
     rows_at,
     setup,
@@ -81,7 +82,7 @@ def test_tuple_and_mapping_inputs(kind, keywords):
         rows = [{"left": row[:5], "right": row[5:], "labels": true, "given": given} for row, true, given in trusted]
     else:
         rows = [((row[:5], row[5:]), true, given) for row, true, given in trusted]
-    inner = build(kind, model, rows, y)
+    inner = opened(build(kind, model, rows, y))
 
     def criterion(logits, target, inputs, index):
         parts = inputs[:, :5], inputs[:, 5:]
@@ -110,7 +111,7 @@ def test_compile(kind, style):
         model.compile(backend="aot_eager")
     elif style == "wrapper":
         model = torch.compile(model, backend="aot_eager")
-    criterion = inner = build(kind, model, trusted, y)
+    criterion = inner = opened(build(kind, model, trusted, y))
     if style == "whole step":
         step = torch.compile(lambda x, y, i: inner(model(x), y, inputs=x, index=i), backend="aot_eager")
 

@@ -71,10 +71,21 @@ def test_a_large_bank_is_held_in_half_precision_with_the_same_labels():
     torch.testing.assert_close(half.soft_labels, full.soft_labels, rtol=0, atol=0.05)
 
 
+@pytest.mark.parametrize(
+    "device", ["meta", pytest.param("cuda", marks=pytest.mark.skipif("not torch.cuda.is_available()"))]
+)
+def test_a_bank_stays_on_its_own_device(device):
+    _, criterion = fit("bank", TRUE, TensorDataset(X[2000:], TRUE[2000:]), 70, bank_device="cpu")
+    places = {
+        key: value.device.type for key, value in criterion.to(device).state_dict().items() if value.dim() and len(value)
+    }
+    assert all(place == ("cpu" if ".bank." in key else device) for key, place in places.items())
+
+
 @pytest.mark.parametrize("kind", DEFAULTS)
 def test_state_does_not_grow_with_training(kind):
     trusted = TensorDataset(X[2000:], TRUE[2000:])
-    short, long = (fit(kind, TRUE, trusted, steps)[1].state_dict() for steps in (70, 400))
+    short, long = (fit(kind, TRUE, trusted, steps)[1].state_dict() for steps in (100, 400))
     assert {key: value.shape for key, value in short.items()} == {key: value.shape for key, value in long.items()}
 
 

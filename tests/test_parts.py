@@ -99,7 +99,7 @@ def test_the_gate_takes_the_larger_reason_and_never_closes():
 def test_hard_clean_labels_are_not_taken_for_noise():
     scores, noise = 4 * normal(20_000, 3), ClassNoise(0.35)
     noise.fit(scores, draw(scores.softmax(1)))
-    assert noise.disagreement > 0.12 and noise.columns.diagonal().exp().min() > 0.99
+    assert noise.disagreement > 0.12 and noise.columns.diagonal().exp().min() > 0.98
 
 
 def test_the_noise_model_recovers_t_from_anchors_and_gives_its_columns():

@@ -28,6 +28,7 @@ CASES = {
     "three trusted rows": {"trusted": 3},
     "trusted rows of two classes": {"known": 2},
     "tiny batches": {"batch": 2, "steps": 1000, "warmup": 250, "lr": 1e-3},
+    "one epoch": {"rows": 6400, "steps": 100, "warmup": 0},
     "one batch": {"batch": 2000, "steps": 60, "warmup": 15, "lr": 1e-2},
 }
 
@@ -64,3 +65,48 @@ def test_no_more_than_a_point_under_plain_training(kind, columns, case):
 def test_well_above_plain_training_when_it_memorises(kind, columns):
     long = {"noise": 0.5, "steps": 800, "lr": 1e-2}
     assert run(kind, columns, **long) > run("plain", 0, **long) + 8
+
+
+def fit(kind, x, given, batches, columns=0):
+    """With no warm-up. ``batches`` are row numbers, which only the bank is told."""
+    model, (rows, true) = mlp(classes=5, hidden=64), blobs(100, 5, spread=2.0, seed=7)
+    trusted = TensorDataset(*(rows, true, true)[:columns]) if columns else None
+    criterion = plain if kind == "plain" else build(kind, model, trusted, given, 0)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3), []
+    for index in batches:
+        optimizer.zero_grad()
+        loss = criterion(model(x[index]), given[index], inputs=x[index], index=index if kind == "bank" else None)
+        loss.backward(), optimizer.step(), losses.append(loss.item())
+    test, truth = blobs(10_000, 5, spread=2.0, seed=1000)
+    return accuracy(model, test, truth), plain(model(test), truth).item(), torch.tensor(losses)
+
+
+def shuffled(rows, epochs):
+    rng = torch.Generator().manual_seed(0)
+    return [index for _ in range(epochs) for index in torch.randperm(rows, generator=rng).split(64)]
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+@pytest.mark.parametrize("columns", [0, 2])
+@pytest.mark.parametrize("order", ["shuffled", "not shuffled"])
+def test_rows_sorted_by_class_do_no_harm(kind, columns, order):
+    x, true = blobs(2000, 5, spread=2.0)
+    given, rows = lt.UniformNoiser(0.2, 0).corrupt(true).sort(stable=True)
+    batches = shuffled(2000, 15) if order == "shuffled" else 15 * torch.arange(2000).split(64)
+    assert fit(kind, x[rows], given, batches, columns)[0] >= fit("plain", x[rows], given, batches)[0] - 1
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+@pytest.mark.parametrize("columns", [0, 2, 3])
+def test_clean_labels_keep_their_log_loss(kind, columns):
+    (x, true), batches = blobs(2000, 5, spread=2.0), shuffled(2000, 10)
+    assert fit(kind, x, true, batches, columns)[1] <= fit("plain", x, true, batches)[1] + 0.05
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_it_finds_its_own_start_even_with_no_index_and_its_loss_falls_but_not_below_zero(kind):
+    (x, true), batches = blobs(2000, 5, spread=2.0), shuffled(2000, 40)
+    given = lt.UniformNoiser(0.4, 0).corrupt(true)
+    (score, log_loss, losses), baseline = fit(kind, x, given, batches), fit("plain", x, given, batches)
+    assert score > baseline[0] + 10 and log_loss < baseline[1]
+    assert losses.min() >= 0 and losses[-64:].mean() < losses[:64].mean() / 2

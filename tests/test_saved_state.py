@@ -14,14 +14,20 @@ TRUE = blobs(304)[1][:256]
 
 def load(version, kind):
     fixture = torch.load(Path(__file__).with_name(f"state_v{version}.pt"), weights_only=True)
-    y, model, saved = fixture["bank"]["criterion"]["labels"], mlp(), fixture[kind]["criterion"]
+    y, model, saved = (
+        fixture["bank"]["criterion"]["labels" if version < 3 else "labels.values"],
+        mlp(),
+        fixture[kind]["criterion"],
+    )
     criterion = build(kind, model, TRUSTED, y)
     model.load_state_dict(fixture[kind]["model"])
     criterion.load_state_dict(saved)
     return model, criterion, y, saved
 
 
-@pytest.mark.parametrize(("version", "kind"), [*((1, k) for k in ["revision", "elr", *META]), (2, "bank"), (2, "net")])
+@pytest.mark.parametrize(
+    ("version", "kind"), [*((1, k) for k in ["revision", "elr", *META]), *((v, k) for v in (2, 3) for k in DEFAULTS)]
+)
 def test_training_goes_on_and_the_state_saves_in_todays_format(version, kind):
     model, criterion, y, _ = load(version, kind)
     assert criterion.step == 20
@@ -85,3 +91,9 @@ def test_old_state_with_an_entry_missing_is_refused_and_changes_nothing():
     with pytest.raises(ValueError, match="missing"):
         criterion.load_state_dict({key: value for key, value in saved.items() if key != "bank"})
     assert_same(before, criterion.state_dict())
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_format_3_loads_unchanged(kind):
+    _, criterion, _, saved = load(3, kind)
+    assert_same(criterion.state_dict(), saved)

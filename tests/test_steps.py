@@ -115,7 +115,7 @@ def test_a_trusted_row_of_nans_does_not_reach_the_weights():
 
 @pytest.mark.parametrize("kind", DEFAULTS)
 def test_masked_classes_give_plain_cross_entropy_while_the_gate_is_shut(kind):
-    model, criterion, x, y = setup(kind, mlp(classes=4))
+    model, criterion, x, y = setup(kind, mlp(classes=4), warmup_steps=9)
     logits = model(x[:32]).index_fill(1, torch.tensor(3), -torch.inf)
     torch.testing.assert_close(criterion(logits, y[:32], inputs=x[:32], index=ROWS[:32] - 128), plain(logits, y[:32]))
 

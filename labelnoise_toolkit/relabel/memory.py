@@ -65,9 +65,9 @@ class RowAverage(RowTable):
         self.visited = torch.zeros(self.rows, dtype=torch.float32, device=self.device)  # the last step, counted from 1
 
     def observe(self, index: Tensor, scores: Tensor, step: int) -> Tensor:
-        at_home = index.to(self.visited.device)
-        kept = surviving_share(self.visited.index_select(0, at_home).to(scores), step + 1, self.lag)
-        self.visited.index_fill_(0, at_home, step + 1)
+        """``index`` and ``scores`` must be on the table's device."""
+        kept = surviving_share(self.visited.index_select(0, index).to(scores), step + 1, self.lag)
+        self.visited.index_fill_(0, index, step + 1)
         return self.blend(index, scores, 1 - kept[:, None])
 
 
@@ -80,12 +80,13 @@ class Bank(Stateful):
         self.trusted = RowAverage(storage, lag) if trusted else None
 
     def observe(self, index: Tensor, new: Evidence, step: int) -> Evidence:
-        model = self.model.observe(index, new.model, step)
+        device, index = index.device, index.to(self.model.visited.device)
+        model = self.model.observe(index, new.model.to(index.device), step).to(device)
         if self.trusted is None:
             return Evidence(model, None)
         if new.trusted is None:
             return Evidence(model, self.trusted.read(index, model))
-        return Evidence(model, self.trusted.observe(index, new.trusted, step))
+        return Evidence(model, self.trusted.observe(index, new.trusted.to(index.device), step).to(device))
 
     def has_seen(self, index: Tensor) -> Tensor:
         return self.model.visited[index.to(self.model.visited.device)].to(index.device) > 0

@@ -63,9 +63,8 @@ class Relabeller(Method):
         # What the model and the trusted rows say, over all processes, and averaged over time.
         keys = fingerprints(examples.inputs, units.labels) if examples.index is None else examples.index
         model, trusted = self._consult(examples, units, clock)
-        (labels, keys, model, *rest), mine = gather_rows(
-            [units.labels, keys, model, *[trusted] * (trusted is not None)]
-        )
+        columns = [units.labels, keys, model] + ([] if trusted is None else [trusted])
+        (labels, keys, model, *rest), mine = gather_rows(columns)
         if not len(labels):
             return plain_targets(units)
         evidence = Evidence(self.centre.observe(model, clock.step), rest[0] if rest else None)

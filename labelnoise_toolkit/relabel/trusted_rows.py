@@ -86,7 +86,7 @@ class TrustedRows(Stateful):
         if ranks > 1:  # DistributedDataParallel expects one gradient for each weight that made the logits, and no other
             if has_reentrant_checkpoint(logits):
                 return None
-            frozen = set(model.parameters()) - weights_behind(logits)
+            frozen = set[Tensor](model.parameters()) - weights_behind(logits)
         batch = next(self.rest.batches(start, size, size, logits.shape[1]))
         weight = self.weight * ranks / max(rows, size * ranks)
         return TrustedTerm(batch, weight, self.offset, frozenset(frozen), start)
