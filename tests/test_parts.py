@@ -206,9 +206,13 @@ def test_the_teacher_is_the_same_average_of_the_weights_and_runs_on_it():
 
 def test_centring_removes_a_sudden_swing_and_keeps_a_lasting_bias():
     centre, scores, swing = Centre(0.25), normal(2560, 3) + torch.tensor([0, -5, 0]), torch.tensor([2.0, 0, 0])
-    torch.testing.assert_close(centre.observe(scores, 0), scores)
+    even, sorted_by_class = torch.full_like(scores, 1 / 3), torch.eye(3).double()[[0] * 2560]
+    torch.testing.assert_close(centre.observe(scores, even, 0), scores)
+    torch.testing.assert_close(copy.deepcopy(centre).observe(scores + swing, sorted_by_class, 999), scores + swing)
     recent, lagged = 1 - math.exp(-10), 1 - (999 / 1000) ** 3
-    torch.testing.assert_close(centre.observe(scores + swing, 999), scores + (1 - recent + lagged) * swing.double())
+    torch.testing.assert_close(
+        centre.observe(scores + swing, even, 999), scores + (1 - recent + lagged) * swing.double()
+    )
 
 
 @given(st.lists(st.integers(1, 6000), min_size=1, max_size=5))

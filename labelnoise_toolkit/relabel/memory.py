@@ -12,6 +12,7 @@ from ..meta.teacher import surviving_share
 
 WINDOW_ROWS = 4096
 _CENTRE_ROWS = 256
+_CHANCE_SWING = 0.02  # squared distance between label shares: ten times what shuffling leaves over that many rows
 _LEAST_LOG_PROB = -30.0
 
 
@@ -31,18 +32,19 @@ class Centre(Stateful):
     """Takes passing swings out of each class's score: ``scores - (mean of the last 256 rows - lagged mean)``.
 
     A model's taste for a class can swing within a few steps, and targets that echo it make the swing grow until
-    classes die. DINO centres its teacher for the same reason.
+    classes die. DINO centres its teacher for the same reason. If the labels' own shares swing too, as in sorted data,
+    the swing is real and is left alone.
     """
 
     saved = ("recent", "lagged")
 
     def __init__(self, lag: float) -> None:
         super().__init__()
-        self.lag, self.recent, self.lagged = lag, unset(), unset()
+        self.lag, self.recent, self.lagged = lag, unset(), unset()  # a row of mean scores, and one of label shares
 
-    def observe(self, scores: Tensor, step: int) -> Tensor:
-        """Update both means, and centre these scores."""
-        mean = scores.mean(0)
+    def observe(self, scores: Tensor, given: Tensor, step: int) -> Tensor:
+        """Update both means, and centre these scores. ``given`` are the labels at face value."""
+        mean = torch.stack([scores, given]).mean(1)
         if not is_set(self.recent):
             self.recent = self.lagged = mean
         pace = -math.expm1(-len(scores) / _CENTRE_ROWS)
@@ -51,7 +53,10 @@ class Centre(Stateful):
         return self.forward(scores)
 
     def forward(self, scores: Tensor) -> Tensor:
-        return scores - (self.recent - self.lagged) if is_set(self.recent) else scores
+        if not is_set(self.recent):
+            return scores
+        swing, label_swing = self.recent - self.lagged
+        return scores.addcmul(swing, (label_swing @ label_swing < _CHANCE_SWING).to(swing), value=-1)
 
 
 class RowAverage(RowTable):

@@ -67,12 +67,13 @@ class Relabeller(Method):
         (labels, keys, model, *rest), mine = gather_rows(columns)
         if not len(labels):
             return plain_targets(units)
-        evidence = Evidence(self.centre.observe(model, clock.step), rest[0] if rest else None)
+        given = self.noise.face_value(labels, model)
+        evidence = Evidence(self.centre.observe(model, given, clock.step), rest[0] if rest else None)
         if self.bank is not None:
             evidence = self.bank.observe(keys, evidence, clock.step)
 
         # Measure, and now and then refit the boost, the noise model, the weights and the gate.
-        given, slots = self.noise.face_value(labels, model), self.memorisation.slots(keys)
+        slots = self.memorisation.slots(keys)
         trained = self.memorisation.is_trained(slots)
         self.memorisation.observe(slots, evidence.model, given)
         self.window.add(Recent(evidence.model, labels, trained))
@@ -158,7 +159,7 @@ class Relabeller(Method):
         return gain
 
     def _has_caught_up(self, examples: Examples, units: Units) -> Tensor:
-        """Whether the model predicts this batch's given labels at least as well as the trusted rows do.
+        """Whether the model predicts this batch's labels as well as the trusted rows do, and better than a constant.
 
         If not, it trails them only because it has yet to learn what the labels say, which plain training will mend.
         """
@@ -167,7 +168,7 @@ class Relabeller(Method):
         (given, model, shared), _ = gather_rows([given, model.to(given), shared.to(given)])
         shared = shared + balancing_offsets(shared, self.noise.label_shares)  # a skewed sample is no excuse
         by_model, by_trusted = (given.gather(1, scores.argmax(1, keepdim=True)).sum() for scores in (model, shared))
-        return by_model >= by_trusted
+        return (by_model >= by_trusted) & (by_model > given.sum(0).max())
 
     def label_inputs(self, inputs: Any, labels: Tensor | None) -> Tensor:
         model, trusted = self._ask_teacher(inputs, labels)
