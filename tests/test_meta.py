@@ -49,11 +49,8 @@ def test_the_net_learns_from_unlabelled_rows_and_labels_new_ones():
     model, criterion = fit("net", given, TensorDataset(X[2000:], TRUE[2000:]))
     new, truth = blobs(500, spread=1.5, seed=1)
     assert (criterion.soft_labels(new).argmax(1) == truth).float().mean() > 0.92 and model.training
-    new = new[:150]
     logits = model(new)
-    (gradient,) = torch.autograd.grad(
-        criterion(logits, torch.full((150,), -100), inputs=new, index=torch.arange(150)), logits
-    )
+    (gradient,) = torch.autograd.grad(criterion(logits, torch.full((500,), -100), inputs=new), logits)
     assert gradient.abs().sum(1).min() > 0
 
 

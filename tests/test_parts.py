@@ -111,6 +111,17 @@ def test_the_noise_model_recovers_t_from_anchors_and_gives_its_columns():
     assert likelihood.min() > 0 and noise.disagreement == pytest.approx(1 - T3.diag().mean().item(), abs=0.01)
 
 
+def test_many_classes_get_one_noise_rate_and_no_matrix():
+    true, noise = torch.arange(2200) % 1100, ClassNoise(0.5)
+    labels, scores = lt.UniformNoiser(0.3, 0).corrupt(true), 9 * F.one_hot(true) + normal(2200, 1100)
+    columns = torch.tensor(lt.uniform_matrix(1100, 0.3)).T
+    noise.fit(scores, labels)
+    torch.testing.assert_close(noise.log_likelihood(labels, scores).softmax(1), columns[labels], rtol=0, atol=0.03)
+    from_trusted = noise.fit_with_trusted(scores, true, true, labels)
+    torch.testing.assert_close(from_trusted.softmax(1), columns[labels], rtol=0, atol=1e-3)
+    assert max(value.numel() for value in noise.state_dict().values()) == 1100
+
+
 def test_skewed_trusted_rows_give_t_and_the_training_rows_own_class_shares():
     shares, noise = torch.tensor([0.2, 0.5, 0.3], dtype=torch.float64), ClassNoise(0.5)
     labels, true = draw(T3[draw(shares.expand(30_000, 3))], 1), draw(torch.tensor([0.5, 0.3, 0.2]).expand(9000, 3))

@@ -87,7 +87,7 @@ class MetaLabelNet(MetaCriterion):
 
     @torch.no_grad()
     def soft_labels(self, inputs: Any, given: Any = None) -> Tensor:
-        """Class probabilities for a batch of inputs, seen or new. Before warm-up ends they are the model's own.
+        """Class probabilities for a batch of inputs, seen or new. Before training they are the model's own.
 
         Args:
             inputs: A batch, as the model takes it.

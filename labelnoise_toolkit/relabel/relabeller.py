@@ -74,7 +74,7 @@ class Relabeller(Method):
 
         # Measure, and now and then refit the boost, the noise model, the weights and the gate.
         slots = self.memorisation.slots(keys)
-        trained = self.memorisation.is_trained(slots)
+        trained = self.memorisation.is_trained(slots) | ~given.any(1)  # an unlabelled unit has nothing to hold out
         self.memorisation.observe(slots, evidence.model, given)
         self.window.add(Recent(evidence.model, labels, trained))
         if self.schedule.is_refit_due(len(labels), clock):
