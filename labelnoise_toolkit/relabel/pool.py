@@ -95,6 +95,10 @@ class Pool(Stateful):
         saved = torch.linalg.vecdot(torch.stack(changes), rows.true)
         worth = len(rows.true) / (label_shares.square() / shares).sum()  # skewed rows say less about the training set
         gain = saved.mean(1) - significance * standard_error(saved.std(1, correction=0), worth)
+        if rows.log_likelihood is None:
+            # The offsets were fitted to these same rows, which flatters the pool. Here the gain also takes weight from
+            # the given label, so Akaike's penalty for them is charged.
+            gain = gain - (len(shares) - 1) / len(rows.true)
         return Verdict(gain.max(), (pooled.argmax(1) == rows.true.argmax(1)).to(pooled).mean())
 
     def likelier_shares(self, model: Tensor, rows: Calibration, first: Tensor, second: Tensor, margin: float) -> Tensor:
