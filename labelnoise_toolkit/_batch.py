@@ -1,13 +1,14 @@
 """One call's arguments, and the checks on their values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._arrays import UNLABELLED
+from ._arrays import UNLABELLED, as_floats
+from ._devices import LateFaults, on_host, send
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Batch:
         learning: Whether this is a training call.
         checked: Whether values may be read on this call, which waits for an accelerator.
         autocast: The device type and precision of the caller's autocast block, if any.
+        sample_weight: Each row's weight, in the precision of ``logits``, or None. `Criterion` applies it.
+        faults: Takes note of bad values that were not read on this call.
     """
 
     logits: Tensor
@@ -33,6 +36,13 @@ class Batch:
     learning: bool
     checked: bool
     autocast: tuple[str, torch.dtype] | None
+    sample_weight: Tensor | None = None
+    faults: LateFaults = field(default_factory=LateFaults, repr=False)
+
+    def set_aside(self, bad: Tensor, fault: str) -> None:
+        """On a call that is not checked: make those rows unlabelled, and have a later call raise the fault."""
+        self.faults.note(bad, fault)
+        self.target.masked_fill_(bad, UNLABELLED)
 
 
 def check_range(labels: Tensor, classes: int, name: str) -> None:
@@ -46,6 +56,34 @@ def check_range(labels: Tensor, classes: int, name: str) -> None:
             )
 
 
+def check_labels(batch: Batch, passed: Tensor) -> None:
+    """``passed`` is the target as the caller gave it, which may still be on the host."""
+    classes = batch.logits.shape[1]
+    if batch.checked or on_host(passed):
+        check_range(passed.long(), classes, "target")
+    else:
+        batch.set_aside(
+            (batch.target.clamp(0, classes - 1) != batch.target) & (batch.target != UNLABELLED),
+            f"target held a label out of range for {classes} classes. Number the classes from 0 to {classes - 1}, and "
+            "mark an unlabelled row with -100.",
+        )
+
+
+def read_sample_weight(batch: Batch, passed: Any) -> Tensor:
+    weight = passed if isinstance(passed, Tensor) else torch.from_numpy(as_floats(passed, "sample_weight").copy())
+    if weight.shape != batch.target.shape:
+        raise ValueError(f"sample_weight has shape {tuple(weight.shape)}. Pass one a row: ({len(batch.target)},).")
+    weight = weight.to(batch.logits.dtype)
+    bad = ~weight.isfinite() | (weight < 0)
+    fault = "sample_weight held a negative or non-finite value. To leave a row out of the loss, give it 0."
+    if batch.checked or on_host(weight):
+        if bad.any():
+            raise ValueError(fault)
+        return send(weight, batch.logits)
+    batch.set_aside(bad, fault)
+    return weight.masked_fill(bad, 0)
+
+
 def read_index(batch: Batch, rows: int | None, owner: str) -> Tensor:
     """The batch's checked row numbers. ``rows`` is the size of the training set, if that is known."""
     if batch.index is None:
@@ -56,14 +94,20 @@ def read_index(batch: Batch, rows: int | None, owner: str) -> Tensor:
             f"index must hold one whole row number for each of the {len(batch.target)} rows, not {index.dtype} of "
             f"shape {tuple(index.shape)}. Pass the index that IndexedDataset yields."
         )
-    if batch.checked and len(index) and rows is not None:
+    index = index.long()
+    if rows is None or not len(index):
+        return send(index, batch.target)
+    remedy = f"Wrap the data in IndexedDataset after splitting it, and build {owner} from those same rows."
+    if batch.checked or on_host(index):
         values = index.cpu().numpy()
         if values.min() < 0 or values.max() >= rows:
             raise ValueError(
-                f"index runs from {values.min()} to {values.max()}, out of range for {rows} rows. "
-                f"Wrap the data in IndexedDataset after splitting it, and build {owner} from those same rows."
+                f"index runs from {values.min()} to {values.max()}, out of range for {rows} rows. {remedy}"
             )
-    return index.to(batch.target.device, torch.long, non_blocking=batch.target.is_cuda)
+        return send(index, batch.target)
+    inside = index.clamp(0, rows - 1)
+    batch.set_aside(inside != index, f"index was out of range for {rows} rows. {remedy}")
+    return inside
 
 
 def cross_entropy(batch: Batch) -> Tensor:

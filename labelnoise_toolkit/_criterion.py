@@ -3,16 +3,19 @@
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ._arrays import UNLABELLED
-from ._batch import Batch, check_range
+from ._batch import Batch, check_labels, read_sample_weight
+from ._devices import LateFaults, on_host
 from ._distributed import world_size
 from ._models import logits_of
 from ._state import State, Stateful, under
+from ._weighting import Weighting
 
 FORMAT_VERSION = 3
 Reduction = Literal["mean", "sum", "none"]
@@ -26,6 +29,9 @@ class Criterion(Stateful):
 
     Args:
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        weight: A weight for each class, as in torch's cross-entropy. A row's loss is multiplied by its given label's,
+            and a mean divides by their sum.
+        label_smoothing: As in torch's cross-entropy: this share of the loss is cross-entropy to even probabilities.
 
     Attributes:
         step: Training calls so far. Calls in eval mode or under ``no_grad`` do not count.
@@ -37,18 +43,29 @@ class Criterion(Stateful):
     tensor(0.7500)
     """
 
-    def __init__(self, reduction: Reduction = "mean") -> None:
+    def __init__(self, reduction: Reduction = "mean", weight: Any = None, label_smoothing: float = 0.0) -> None:
         super().__init__()
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
         self.reduction = reduction
+        self._weighting = Weighting(weight, label_smoothing)
         self.step = 0
         self._classes = 0
         self._device: torch.device | None = None
-        self._calls = 0
+        self._calls = {True: 0, False: 0}  # in training, and outside it
+        self._faults = LateFaults()
 
     @torch.compiler.disable
-    def forward(self, logits: Any, target: Tensor, inputs: Any = None, index: Any = None, **unknown: Any) -> Tensor:
+    def forward(
+        self,
+        logits: Any,
+        target: Tensor,
+        inputs: Any = None,
+        index: Any = None,
+        *,
+        sample_weight: Any = None,
+        **unknown: Any,
+    ) -> Tensor:
         """The loss of a batch.
 
         Args:
@@ -56,11 +73,15 @@ class Criterion(Stateful):
             target: Class numbers, shape (batch,). -100 marks an unlabelled row.
             inputs: What the model was called with: a tensor, a tuple of arguments or a mapping of keywords.
             index: Each row's position in the training set, as `IndexedDataset` yields it.
+            sample_weight: A weight for each row's loss, shape (batch,). A mean divides by the sum of the weights.
             **unknown: Refused, so that no setting is dropped without a word.
         """
         if unknown:
-            raise TypeError(f"{type(self).__name__} does not take {sorted(unknown)}. Pass only inputs= and index=.")
-        return self._loss_of(self._read(logits, target, inputs, index))
+            raise TypeError(
+                f"{type(self).__name__} does not take {sorted(unknown)} in a call. Pass only inputs=, index= and "
+                "sample_weight=; weight= and label_smoothing= go to the constructor."
+            )
+        return self._loss_of(self._read(logits, target, inputs, index, sample_weight))
 
     def row_losses(self, batch: Batch) -> Tensor:
         """Each row's loss, with autocast off. Unlabelled rows' are dropped. Learn only if ``batch.learning``."""
@@ -68,28 +89,33 @@ class Criterion(Stateful):
 
     def metrics(self) -> dict[str, float]:
         """A few figures for a logger. Reading them waits for the device."""
+        self._faults.report()
         return {"step": float(self.step)}
 
     def _loss_of(self, batch: Batch) -> Tensor:
-        labelled = batch.target != UNLABELLED
         if nothing_to_do(batch):
-            return self._reduce(batch.logits.sum(1), labelled.sum())
+            return self._reduce(batch.logits.sum(1), batch.target.sum())
         with full_precision(batch.logits):
-            losses = self.row_losses(batch).where(labelled, 0)
+            losses, labelled = self.row_losses(batch), batch.target != UNLABELLED
+            if self._weighting.is_plain(batch):
+                loss = self._reduce(losses.where(labelled, 0), labelled.sum())
+            else:
+                losses, total = self._weighting.apply(losses.where(labelled, 0), batch)
+                loss = self._reduce(losses.where(labelled, 0), total, least=0)
         self._count(batch)
-        return self._reduce(losses, labelled.sum())
+        return loss
 
-    def _reduce(self, losses: Tensor, count: Tensor) -> Tensor:
+    def _reduce(self, losses: Tensor, count: Tensor, least: int = 1) -> Tensor:
         if self.reduction == "none":
             return losses
-        return losses.sum() if self.reduction == "sum" else losses.sum() / count.clamp(min=1)
+        return losses.sum() if self.reduction == "sum" else losses.sum() / count.clamp(min=least)
 
     def _count(self, batch: Batch) -> None:
         if batch.learning:
             self.step += 1
             self._classes = batch.logits.shape[1]
 
-    def _read(self, output: Any, target: Tensor, inputs: Any, index: Any) -> Batch:
+    def _read(self, output: Any, target: Tensor, inputs: Any, index: Any, sample_weight: Any = None) -> Batch:
         output = logits_of(output)
         if output.dim() != 2 or output.shape[1] < 2 or not output.is_floating_point():
             raise ValueError(
@@ -113,17 +139,26 @@ class Criterion(Stateful):
                 f"The logits have {classes} columns, but {self._class_source()} has {self._classes} classes. "
                 "Use the same number of classes for both."
             )
-        target = target.to(output.device, torch.long)
-        # Reading a value back stalls an accelerator, so there only the first calls and every 128th are checked.
-        checked = output.device.type == "cpu" or self._calls < 4 or self._calls % 128 == 0
-        self._calls += 1
-        if checked:
-            check_range(target, classes, "target")
-        logits = output if output.element_size() >= 4 else output.float()
+        self._weighting.check(classes)
         kind, learning = output.device.type, self.training and torch.is_grad_enabled()
+        checked = self._is_check_due(learning) or on_host(output)
+        if checked:
+            self._faults.report()
+        logits = output if output.element_size() >= 4 else output.float()
+        labels = target.to(output.device, torch.long, copy=not checked)  # a copy, since rows may be set aside in it
         autocast = (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
+        batch = Batch(logits, output, labels, inputs, index, learning, checked, autocast, faults=self._faults)
+        check_labels(batch, target)
+        if sample_weight is not None:
+            batch = replace(batch, sample_weight=read_sample_weight(batch, sample_weight))
         self._follow(output.device)
-        return Batch(logits, output, target, inputs, index, learning, checked, autocast)
+        return batch
+
+    def _is_check_due(self, learning: bool) -> bool:
+        """Reading a value back stalls an accelerator, so there only the first calls and every 128th do it."""
+        calls = self._calls[learning]
+        self._calls[learning] += 1
+        return calls < 4 or calls % 128 == 0
 
     def _follow(self, device: torch.device) -> None:
         if device != self._device:

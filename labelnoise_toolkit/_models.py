@@ -1,7 +1,7 @@
 """Call a user's model, whatever it takes and returns, and leave no trace on it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -60,15 +60,18 @@ def to_model(inputs: Any, model: nn.Module) -> Any:
 @contextmanager
 def private_rng(seed: int) -> Iterator[None]:
     """Draw from ``seed``, then put torch's global random streams back."""
-    generators = [torch.default_generator, *torch.cuda.default_generators]  # CUDA has none until it is in use
-    states = [generator.get_state() for generator in generators]
-    try:
-        for generator in generators:
+    with ExitStack() as undo:
+        for generator in torch.default_generator, *torch.xpu.default_generators:  # a device not in use has none
+            undo.callback(generator.set_state, generator.get_state())
             generator.manual_seed(seed)
+        for generator in torch.cuda.default_generators:
+            # Seeding this one, or setting its state, would make cuDNN's RNNs rebuild their dropout state.
+            undo.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+            generator.graphsafe_set_state(generator.clone_state().manual_seed(seed))
+        if torch.backends.mps.is_available():
+            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(seed)
         yield
-    finally:
-        for generator, state in zip(generators, states):
-            generator.set_state(state)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from ._devices import fetch, send
 from ._state import State, Stateful, is_set, unset
 
 
@@ -30,14 +31,15 @@ class RowTable(Stateful):
         """Those rows, with the width, precision and device of ``like``."""
         if not is_set(self.values):
             return like.new_zeros(len(index), like.shape[1])
-        return self.values.index_select(0, index.to(self.values.device)).to(like)
+        return send(self.values.index_select(0, index.to(self.values.device)).to(like.dtype), like)
 
     def write(self, index: Tensor, rows: Tensor) -> None:
         if not is_set(self.values):
             small = rows.element_size() * self.rows * rows.shape[1] <= self.max_bytes
             dtype = rows.dtype if small else torch.float16
             self.values = torch.zeros(self.rows, rows.shape[1], dtype=dtype, device=self.home(rows.device))
-        self.values.index_copy_(0, index.to(self.values.device), rows.to(self.values))
+        rows, index = fetch([rows.to(self.values.dtype), index], self.values.device)
+        self.values.index_copy_(0, index, rows)
 
     def blend(self, index: Tensor, new: Tensor, share: Tensor | float) -> Tensor:
         """Set ``row = (1 - share) * row + share * new`` wherever that is finite, and return the rows."""

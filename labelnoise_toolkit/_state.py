@@ -18,9 +18,12 @@ class Stateful(nn.Module):
     - a tensor, which follows the module to its device and keeps its precision. It is `unset` until it has a shape;
     - an int, which stays on the host, where reading it is free;
     - a dict of tensors.
+
+    Tensors that are also named in ``hosted`` stay on the CPU.
     """
 
     saved: ClassVar[tuple[str, ...]] = ()
+    hosted: ClassVar[tuple[str, ...]] = ()
 
     def check_saved(self, state: State) -> None:
         """Raise ValueError if this module's own entries, less their prefix, were learned on other data."""
@@ -35,7 +38,7 @@ class Stateful(nn.Module):
         with torch.inference_mode(False):  # a copy made during validation must still be trainable
             for name in self.saved:
                 value = getattr(self, name)
-                if isinstance(value, Tensor):
+                if isinstance(value, Tensor) and name not in self.hosted:
                     setattr(self, name, value.to(device))
                 elif isinstance(value, dict):
                     setattr(self, name, {key: tensor.to(device) for key, tensor in value.items()})
@@ -66,6 +69,7 @@ class Stateful(nn.Module):
                 destination[prefix + name] = torch.as_tensor(value)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
+    @torch.inference_mode(False)
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         own = self.own_entries(state_dict, prefix)
         for name in self.saved:

@@ -314,4 +314,4 @@ def test_a_cuda_step_between_refits_does_not_wait_for_the_device(kind):
         criterion(model(inputs), target, inputs=inputs, index=index).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(v.is_cuda for k, v in criterion.state_dict().items() if v.dim() > 1)
+    assert all(v.is_cuda for k, v in criterion.state_dict().items() if v.dim() > 1 and v.dtype != torch.float64)

@@ -5,13 +5,14 @@ import copy
 import higher
 import pytest
 import torch
-from support import assert_same, blobs, build, snapshot
+from support import T3, assert_same, blobs, build, snapshot
 from torch import nn
 from torch.func import functional_call, grad, jacrev
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import labelnoise_toolkit as lt
+from labelnoise_toolkit.published.step import LookAhead
 
 B, C, ALPHA = 6, 3, 0.5
 X, Y = blobs(2 * B, width=4)
@@ -149,7 +150,7 @@ def test_every_step_is_unrolled_by_higher(kind, monkeypatch):
     criterion = build(kind, model, TRUSTED, Y, 0)
     for _ in range(3):
         criterion(model(X), Y, inputs=X, index=INDEX)
-    assert len(calls) == 3
+    assert len(calls) == 1 + 3  # the first call rehearses
 
 
 def test_labels_move_under_adamw_on_bfloat16_weights_as_they_do_in_float32():
@@ -163,3 +164,73 @@ def test_labels_move_under_adamw_on_bfloat16_weights_as_they_do_in_float32():
         criterion(model(x), Y, inputs=x, index=INDEX)
         moves.append(criterion.state_dict()["method.changes.values"].flatten())
     assert F.cosine_similarity(*moves, dim=0) > 0.95 and moves[1].norm() == pytest.approx(moves[0].norm(), rel=0.25)
+
+
+@pytest.mark.parametrize("kind", ["published bank", "published net"])
+def test_every_spaces_the_meta_steps_and_skips_no_trusted_rows(kind, monkeypatch):
+    model, moved, starts = network(), [], []
+    criterion = build(kind, model, TRUSTED, Y, 2)
+    trusted, labels = criterion._trusted, lambda: criterion.soft_labels if "bank" in kind else criterion.soft_labels(X)
+    criterion.method.look_ahead = LookAhead(model, trusted, ALPHA, None, every=3)
+    monkeypatch.setattr(trusted, "take", lambda start, n, take=trusted.take: starts.append(start) or take(start, n))
+    for _ in range(9):
+        logits = model(X)
+        before = labels()
+        criterion(logits, Y, inputs=X, index=INDEX)
+        moved.append(not torch.allclose(before.double(), labels().double(), rtol=1e-5, atol=0))
+    assert moved == [False, False, True, False, False, True, False, False, True]
+    assert starts[-3:] == [0, B, 2 * B]
+
+
+class Distances(nn.Module):
+    """torch has no second derivative for this."""
+
+    def forward(self, x):
+        return -torch.cdist(x, torch.eye(C, dtype=x.dtype), p=1)
+
+
+@pytest.mark.parametrize("kind", ["published bank", "published net"])
+def test_a_model_that_cannot_look_ahead_is_refused_before_the_warm_up(kind):
+    model = network().append(Distances())
+    criterion = build(kind, model, TRUSTED, Y, 100)
+    with pytest.raises(ValueError, match="second derivatives"):
+        criterion(model(X), Y, inputs=X, index=INDEX)
+    assert criterion.step == 0
+
+
+@pytest.mark.parametrize("weight", [None, torch.tensor([1.0, 0.5, 3.0], dtype=torch.float64)])
+def test_t_revision_against_autograd_and_torchs_adam(weight):
+    torch.manual_seed(0)
+    criterion = lt.TRevision.as_published(T3, warmup_steps=2, lr=0.01, weight_decay=0.1, weight=weight)
+    slack = torch.zeros(C, C, dtype=torch.float64, requires_grad=True)
+    adam, target = torch.optim.Adam([slack], 0.01, weight_decay=0.1), torch.tensor([0, 2, 2, 1, 0, 2, -100])
+    for step in range(7):
+        ours = torch.randn(7, C, dtype=torch.float64, requires_grad=True)
+        theirs, given = ours.detach().requires_grad_(), target[:6]
+        probs = theirs[:6].softmax(1)
+        ratio = (probs / (probs @ (T3 + slack)))[INDEX, given]
+        losses = (ratio.detach() if step < 2 else ratio) * F.cross_entropy(theirs[:6], given, reduction="none")
+        expected = losses.mean() if weight is None else losses @ weight[given] / weight[given].sum()
+        adam.zero_grad()
+        expected.backward()
+        adam.step()
+        loss = criterion(ours, target)
+        loss.backward()
+        torch.testing.assert_close(
+            (loss, ours.grad, criterion.slack), (expected, theirs.grad, slack), rtol=0, atol=1e-12
+        )
+        saved, criterion = (
+            criterion,
+            lt.TRevision.as_published(T3, warmup_steps=2, lr=0.01, weight_decay=0.1, weight=weight),
+        )
+        criterion.load_state_dict(saved.state_dict())
+    assert (criterion.transition.sum(1) > 1.05).all()
+
+
+def test_t_revision_learns_nothing_from_validation_or_a_step_that_is_not_finite():
+    criterion, logits = lt.TRevision.as_published(T3), X[:, :C]
+    criterion(logits, Y)
+    before = criterion.slack
+    criterion(logits * torch.nan, Y)
+    criterion.eval()(logits, Y)
+    assert before.any() and torch.equal(before, criterion.slack)

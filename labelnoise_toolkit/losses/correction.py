@@ -7,21 +7,28 @@ from torch import Tensor
 
 from .._batch import Batch
 from .._criterion import Criterion, Reduction
+from .._devices import send
 from .._state import State
 from ..transition.matrix import check_transition
 
 
 class TransitionCriterion(Criterion):
-    """A criterion that reads one column of ``T`` a row, so a call costs O(batch x classes)."""
+    """A criterion that reads one column of ``T`` a row, so a call costs O(batch x classes).
+
+    ``T`` stays on the host in float64, which some devices lack. Its logarithm goes to the logits, in their precision.
+    """
 
     saved: ClassVar[tuple[str, ...]] = ("matrix",)
+    hosted: ClassVar[tuple[str, ...]] = ("matrix",)
 
-    def __init__(self, T: Any, *, reduction: Reduction = "mean") -> None:
-        super().__init__(reduction)
+    def __init__(
+        self, T: Any, *, reduction: Reduction = "mean", weight: Any = None, label_smoothing: float = 0.0
+    ) -> None:
+        super().__init__(reduction, weight, label_smoothing)
         matrix = torch.from_numpy(check_transition(T))
         self._classes = len(matrix)
         self.matrix = matrix
-        self._cache: tuple[Tensor, Tensor] | None = None
+        self._cache: Tensor | None = None
 
     @property
     def transition(self) -> Tensor:
@@ -34,16 +41,26 @@ class TransitionCriterion(Criterion):
     def _migrate(self, old: State) -> State:
         return {"matrix": old["transition"]}
 
-    def _noisy_log_prob(self, log_probs: Tensor, given: Tensor) -> Tensor:
-        """``log (p T)[given]`` for each row."""
-        matrix = self.matrix
-        if self._cache is None or self._cache[0] is not matrix or self._cache[1].dtype != log_probs.dtype:
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._cache = None
+
+    def _log_columns(self, given: Tensor, like: Tensor) -> Tensor:
+        """``log T[:, given]`` for each row."""
+        if self._cache is None or (self._cache.device, self._cache.dtype) != (like.device, like.dtype):
             with torch.inference_mode(False):
+                columns = self.matrix.T.to(like.dtype, copy=True, memory_format=torch.contiguous_format)
                 # A label that T calls impossible says nothing about the class: a flat column gives it no gradient.
-                columns = matrix.T + (matrix.sum(0) == 0)[:, None]
-                self._cache = matrix, columns.log().to(log_probs.dtype).contiguous()
-        joint = log_probs + self._cache[1].index_select(0, given)
-        return joint.clamp(min=torch.finfo(joint.dtype).min).logsumexp(1)
+                self._cache = send(columns.add_(columns.sum(1, keepdim=True) == 0).log_(), like)
+        return self._cache.index_select(0, given)
+
+    def _noisy_log_prob(self, log_probs: Tensor, given: Tensor) -> Tensor:
+        return through_noise(log_probs, self._log_columns(given, log_probs))
+
+
+def through_noise(log_probs: Tensor, log_columns: Tensor) -> Tensor:
+    """``log (p T)[given]`` for each row."""
+    return (log_probs + log_columns).clamp(min=torch.finfo(log_probs.dtype).min).logsumexp(1)
 
 
 class ForwardCorrection(TransitionCriterion):
@@ -54,6 +71,8 @@ class ForwardCorrection(TransitionCriterion):
     Args:
         T: ``T[i, j]`` is P(given label j | true class i).
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        weight: Class weights, as for `Criterion`.
+        label_smoothing: As for `Criterion`.
 
     >>> criterion = ForwardCorrection([[0.8, 0.2], [0.4, 0.6]])
     >>> round(criterion(torch.zeros(1, 2), torch.tensor([0])).neg().exp().item(), 4)
@@ -75,6 +94,8 @@ class ImportanceReweight(TransitionCriterion):
     Args:
         T: ``T[i, j]`` is P(given label j | true class i).
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        weight: Class weights, as for `Criterion`.
+        label_smoothing: As for `Criterion`.
 
     >>> criterion = ImportanceReweight([[0.8, 0.2], [0.4, 0.6]])
     >>> round(criterion(torch.zeros(1, 2), torch.tensor([0])).item(), 4)  # 0.5 / 0.6 * log 2

@@ -85,6 +85,8 @@ class MetaCriterion(Criterion):
             raise ValueError(f"The state was learned with {saved} trusted rows, not {own}. Pass the same trusted set.")
 
     def _loss_of(self, batch: Batch) -> Tensor:
+        if batch.sample_weight is not None:
+            raise TypeError(f"{type(self).__name__} does not take sample_weight=. Use reduction='none' and weigh that.")
         targets = self._targets_of(batch)
         loss = self.loss(batch.logits, targets)
         if batch.learning and not self._reader.model.training and loss.requires_grad:

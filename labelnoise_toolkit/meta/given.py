@@ -10,6 +10,8 @@ from .._arrays import as_labels
 from .._batch import Batch, check_range, read_index
 from .._state import State, Stateful
 
+_REMEDY = "Pass labels in the dataset's order, and wrap the dataset in IndexedDataset after splitting it."
+
 
 class GivenLabels(Stateful):
     """Holds the labels, and checks batches and saved state against them."""
@@ -34,15 +36,15 @@ class GivenLabels(Stateful):
     def locate(self, batch: Batch) -> Tensor:
         """The batch's row numbers, once its targets are known to be those rows' labels."""
         index = read_index(batch, len(self), "SoftLabelBank")
-        if batch.checked:
-            stored = self.values.index_select(0, index)
-            if not torch.equal(stored, batch.target):
-                row = (stored != batch.target).nonzero()[0, 0]
-                raise ValueError(
-                    f"The stored label at index {index[row]} is {stored[row]}, which disagrees with the target, "
-                    f"{batch.target[row]}. Pass labels in the dataset's order, and wrap the dataset in "
-                    "IndexedDataset after splitting it."
-                )
+        stored = self.values.index_select(0, index)
+        if not batch.checked:
+            batch.set_aside(stored != batch.target, f"a target disagreed with the stored label at its index. {_REMEDY}")
+        elif not torch.equal(stored, batch.target):
+            row = (stored != batch.target).nonzero()[0, 0]
+            raise ValueError(
+                f"The stored label at index {index[row]} is {stored[row]}, which disagrees with the target, "
+                f"{batch.target[row]}. {_REMEDY}"
+            )
         return index
 
     def check_saved(self, state: State) -> None:

@@ -1,1 +1,1 @@
-"""MSLG and MetaLabelNet as the thesis states them, behind ``as_published``."""
+"""MSLG, MetaLabelNet and T-Revision as their authors state them, behind ``as_published``."""

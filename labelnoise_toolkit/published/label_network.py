@@ -13,6 +13,7 @@ from ..meta.method import Method
 from ..meta.migration import teacher_entries
 from ..meta.teacher import Teacher
 from ..meta.values import Clock, Examples, Targets, Units, plain_targets
+from .adam import adam_step
 from .step import LookAhead, label_targets
 
 
@@ -29,6 +30,7 @@ class LabelNetwork(Method):
         self.weight, self.mean, self.square, self.steps = unset(), unset(), unset(), unset()
 
     def learn(self, examples: Examples, units: Units, clock: Clock) -> Targets:
+        self.look_ahead.rehearse(examples.inputs, units.logits)
         if clock.warming_up:
             return plain_targets(units)
         self.teacher.start(clock.step)
@@ -36,9 +38,11 @@ class LabelNetwork(Method):
         if not is_set(self.weight):
             self._start(features.shape[1], units.logits)
         features = features.to(self.weight)
-        logits = (features @ self.weight).to(units.logits)
-        gradient = self.look_ahead.gradient(examples.inputs, logits, clock.step)
-        self._descend(features.T @ gradient.to(features) + self.weight_decay * self.weight)
+        if self.look_ahead.is_due(clock):
+            logits = (features @ self.weight).to(units.logits)
+            gradient = features.T @ self.look_ahead.gradient(examples.inputs, logits, clock.step).to(features)
+            state = self.weight, self.mean, self.square, self.steps
+            self.weight, self.mean, self.square, self.steps = adam_step(state, gradient, self.lr, self.weight_decay)
         return label_targets((features @ self.weight).to(units.logits))
 
     def label_inputs(self, inputs: Any, labels: Tensor | None) -> Tensor:
@@ -55,15 +59,6 @@ class LabelNetwork(Method):
         self.weight = (uniform / math.sqrt(width - 1)).to(like)  # as nn.Linear starts
         self.mean, self.square = torch.zeros_like(self.weight), torch.zeros_like(self.weight)
         self.steps = like.new_zeros(())
-
-    def _descend(self, gradient: Tensor) -> None:
-        """Adam at torch's defaults, written out so that a step that is not finite is skipped without a wait."""
-        steps = self.steps + 1
-        mean, square = self.mean.lerp(gradient, 0.1), self.square.lerp(gradient.square(), 0.001)
-        weight = self.weight - self.lr * mean / (1 - 0.9**steps) / ((square / (1 - 0.999**steps)).sqrt() + 1e-8)
-        finite = gradient.square().isfinite().all()
-        self.weight, self.steps = weight.where(finite, self.weight), steps.where(finite, self.steps)
-        self.mean, self.square = mean.where(finite, self.mean), square.where(finite, self.square)
 
 
 def _with_bias(features: Tensor) -> Tensor:

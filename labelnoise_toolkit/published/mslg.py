@@ -22,11 +22,14 @@ class MSLG(Method):
         self.beta, self.K = check_positive(beta, "beta", zero=True), check_positive(K, "K")
 
     def learn(self, examples: Examples, units: Units, clock: Clock) -> Targets:
+        self.look_ahead.rehearse(examples.inputs, units.logits)
         if clock.warming_up:
             return plain_targets(units)
         assert examples.index is not None
         moved = self.changes.read(examples.index, units.logits)
         logits = self.K * face_value(units.labels, moved) + moved
+        if not self.look_ahead.is_due(clock):
+            return label_targets(logits)
         gradient = self.look_ahead.gradient(examples.inputs, logits, clock.step)
         change = -self.beta * merge_repeats(examples.index, gradient, total=True)  # repeats add their gradients
         change = change.where(change.isfinite().all(), 0)

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._arrays import check_positive
+from .._arrays import check_count, check_positive
 from .._compat import borrowed, has_reentrant_checkpoint
+from .._devices import send
 from .._distributed import world_size
 from .._models import call, private_rng, to_model
 from ..meta.trusted import TrustedSet
-from ..meta.values import Targets
+from ..meta.values import Clock, Targets
 from .lookahead import check_optimizer, meta_gradient
 
 
@@ -37,9 +38,14 @@ def label_targets(label_logits: Tensor) -> Targets:
 
 
 class LookAhead:
-    """Takes one virtual step of the whole model on ``KL(f || y)``, through ``higher``, and tests it on trusted rows."""
+    """Takes one virtual step of the whole model on ``KL(f || y)``, through ``higher``, and tests it on trusted rows.
 
-    def __init__(self, model: nn.Module, trusted: TrustedSet | None, alpha: float, optimizer: Any) -> None:
+    It is due on the first call after warm-up, and then once in ``every`` calls.
+    """
+
+    def __init__(
+        self, model: nn.Module, trusted: TrustedSet | None, alpha: float, optimizer: Any, every: int = 1
+    ) -> None:
         if trusted is None:
             raise ValueError("as_published needs trusted rows. Without any, use the plain constructor.")
         if optimizer is not None:
@@ -48,8 +54,27 @@ class LookAhead:
             if not set(_weights_of(optimizer)) & set(model.parameters()):
                 raise ValueError("optimizer holds none of the model's parameters. Pass the one that trains it.")
         self.model, self.trusted, self.optimizer = model, trusted, optimizer
-        self.alpha = check_positive(alpha, "alpha")
+        self.alpha, self.every = check_positive(alpha, "alpha"), check_count(every, "every", 1)
+        self._rehearsed = False
         _refuse_several_processes()
+
+    def is_due(self, clock: Clock) -> bool:
+        return (clock.step - clock.warmup_steps) % self.every == 0
+
+    def rehearse(self, inputs: Any, like: Tensor) -> None:
+        """Look ahead once and keep nothing, so that a model that cannot do it is refused before the warm-up."""
+        if self._rehearsed:
+            return
+        try:
+            self.gradient(inputs, torch.zeros_like(like), 0)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"as_published cannot take its look-ahead step on this model ({error}). It needs second derivatives of "
+                "every layer. Replace the layer that lacks them, or use the plain constructor."
+            ) from error
+        self._rehearsed = True
 
     def gradient(self, inputs: Any, label_logits: Tensor, step: int) -> Tensor:
         """The gradient of the trusted loss after the virtual step, with respect to ``label_logits``.
@@ -63,12 +88,12 @@ class LookAhead:
         optimizer = self.optimizer or torch.optim.SGD(trainable, self.alpha)
         weights, labels = _weights_of(optimizer), label_logits.detach().requires_grad_()
         rows, classes = labels.shape
-        trusted = next(self.trusted.batches(step * rows, rows, rows, classes))
+        trusted = next(self.trusted.batches(step // self.every * rows, rows, rows, classes))
 
         def trusted_gradient(stepped: list[Tensor]) -> Sequence[Tensor | None]:
             with borrowed(self.model, dict(zip(weights, stepped))):
                 logits = call(self.model, to_model(trusted.inputs, self.model))
-                loss = F.cross_entropy(logits.to(labels), trusted.true.to(labels.device))
+                loss = F.cross_entropy(logits.to(labels), send(trusted.true, labels))
                 found = iter(torch.autograd.grad(loss, [w for w in stepped if w.requires_grad], allow_unused=True))
             return [next(found) if weight.requires_grad else None for weight in stepped]
 
