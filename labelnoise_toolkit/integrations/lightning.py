@@ -6,6 +6,7 @@ from typing import Any
 from lightning import LightningModule
 from torch import Tensor, nn
 
+from .._arrays import UNLABELLED
 from .._criterion import Criterion
 from .._models import call
 from ..data import split_batch
@@ -49,7 +50,9 @@ class NoisyLabelModule(LightningModule):
 
     def _evaluate(self, batch: Any, stage: str) -> None:
         inputs, target, _ = split_batch(batch)
-        logits = self(inputs)
-        accuracy = (logits.argmax(1) == target).float().mean()
-        figures = {f"{stage}_loss": nn.functional.cross_entropy(logits, target), f"{stage}_accuracy": accuracy}
-        self.log_dict(figures, batch_size=len(target), sync_dist=True)
+        logits, target = self(inputs), target.long()
+        labelled = int((target != UNLABELLED).sum())
+        loss = nn.functional.cross_entropy(logits.float(), target, reduction="sum")
+        totals = {f"{stage}_loss": loss, f"{stage}_accuracy": (logits.argmax(1) == target).sum()}
+        figures = {name: total / max(labelled, 1) for name, total in totals.items()}
+        self.log_dict(figures, batch_size=labelled, sync_dist=True)
