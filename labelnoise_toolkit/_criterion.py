@@ -1,7 +1,6 @@
 """The contract that every criterion keeps: one call, checked input, and state that saves and loads whole."""
 
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
@@ -11,10 +10,13 @@ from torch import Tensor
 
 from ._arrays import UNLABELLED
 from ._batch import Batch, check_labels, read_sample_weight
+from ._compat import as_resizable
+from ._damage import INCOMPLETE, check_layout, check_precision, check_shapes, check_values, digest, layout
 from ._devices import LateFaults, on_host
 from ._distributed import world_size
 from ._models import logits_of
-from ._state import State, Stateful, under
+from ._rows import RowTable
+from ._state import State, Stateful, is_set, under
 from ._weighting import Weighting
 
 FORMAT_VERSION = 3
@@ -54,6 +56,7 @@ class Criterion(Stateful):
         self._device: torch.device | None = None
         self._calls = {True: 0, False: 0}  # in training, and outside it
         self._faults = LateFaults()
+        self._shapes: dict[str, torch.Size] | None = None
 
     @torch.compiler.disable
     def forward(
@@ -163,6 +166,7 @@ class Criterion(Stateful):
     def _follow(self, device: torch.device) -> None:
         if device != self._device:
             self._device = device
+            self._fixed_shapes()
             for _, part in self.parts():
                 part.move(device)
 
@@ -180,9 +184,22 @@ class Criterion(Stateful):
         self._device = None  # the next call brings all state to the logits
         return super()._apply(fn, recurse)
 
+    def _free_keys(self) -> Iterable[str]:
+        return *_HEADER, "layout", *self.saved
+
+    def _all_entries(self) -> State:
+        return {prefix + key: value for prefix, part in self.parts() for key, value in part.entries().items()}
+
+    def _fixed_shapes(self) -> dict[str, torch.Size]:
+        """Of the entries that have a shape before anything is learned or loaded, which is when this is first asked."""
+        if self._shapes is None:
+            self._shapes = {key: value.shape for key, value in self._all_entries().items() if is_set(value)}
+        return self._shapes
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        header = FORMAT_VERSION, _digest(self._kind()), self.step, self._classes
+        header = FORMAT_VERSION, digest(self._kind()), self.step, self._classes
         destination.update({prefix + key: torch.tensor(value) for key, value in zip(_HEADER, header)})
+        destination[prefix + "layout"] = as_resizable(layout(self._all_entries()))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -193,39 +210,60 @@ class Criterion(Stateful):
         if prefix and not state:  # a parent module's checkpoint from before it had this criterion
             missing.append(prefix + _HEADER[0])
             return
-        if not set(_HEADER) <= set(state):
-            raise ValueError("This is not a criterion's saved state. Pass all of what criterion.state_dict() gave.")
-        version, kind, step, classes = (int(state.pop(key)) for key in _HEADER)
-        if not 1 <= version <= FORMAT_VERSION:
-            raise ValueError(f"The state has format version {version}, not 1 to {FORMAT_VERSION}. Upgrade the toolkit.")
-        if kind != _digest(self._kind()):
-            raise ValueError(f"The state is not from a {self._kind()}. Build the criterion as it was when saved.")
-        if self._classes and classes and classes != self._classes:
-            raise ValueError(f"The state has {classes} classes, not {self._classes}. Load one saved on this data.")
+        version, step, classes = self._take_header(state)
+        saved_layout = state.pop("layout", None)
         if version < FORMAT_VERSION:
-            if int(state.pop("contents", -1)) != _digest(*state):
-                raise ValueError(_INCOMPLETE)
-            state = self._migrate(state)
-        self._check_parts(state)
+            state, saved_layout = self._migrated(state), None
+        self._check_parts(state, classes, saved_layout)
         for key in under(state_dict, prefix):
             del state_dict[prefix + key]
         state_dict.update({prefix + key: value for key, value in state.items()})
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
-        self.step, self._classes, self._device = step, classes or self._classes, None
+        self.step, self._classes, self._device = step, classes, None
 
-    def _check_parts(self, state: State) -> None:
-        for prefix, part in self.parts():
-            own = part.own_entries(state, prefix)
+    def _take_header(self, state: State) -> tuple[int, int, int]:
+        """Remove and check it. Return the format version, the step and the number of classes."""
+        if not set(_HEADER) <= set(state):
+            raise ValueError("This is not a criterion's saved state. Pass all of what criterion.state_dict() gave.")
+        header = {key: state.pop(key) for key in _HEADER}
+        check_values(header)
+        check_shapes(header, dict.fromkeys(_HEADER, torch.Size()))
+        version, kind, step, classes = (int(value) for value in header.values())
+        if not 1 <= version <= FORMAT_VERSION:
+            raise ValueError(f"The state has format version {version}, not 1 to {FORMAT_VERSION}. Upgrade the toolkit.")
+        if kind != digest(self._kind()):
+            raise ValueError(f"The state is not from a {self._kind()}. Build the criterion as it was when saved.")
+        if self._classes and classes and classes != self._classes:
+            raise ValueError(f"The state has {classes} classes, not {self._classes}. Load one saved on this data.")
+        return version, step, classes
+
+    def _migrated(self, old: State) -> State:
+        if int(old.pop("contents", -1)) != digest(*old):
+            raise ValueError(INCOMPLETE)
+        try:
+            new = self._migrate(old)
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(f"The state's entries do not fit each other ({error}). Load an unedited one.") from error
+        check_values({key: value for key, value in old.items() if key not in new})  # the rest are checked as today's
+        return new
+
+    def _check_parts(self, state: State, classes: int, saved_layout: Tensor | None) -> None:
+        parts = [(prefix, part, part.own_entries(state, prefix)) for prefix, part in self.parts()]
+        entries = {prefix + key: value for prefix, _, own in parts for key, value in own.items()}
+        check_values(entries)
+        shapes = dict(self._fixed_shapes())
+        for prefix, part, own in parts:
             if any(name not in own and not isinstance(getattr(part, name), dict) for name in part.saved):
-                raise ValueError(_INCOMPLETE)
+                raise ValueError(INCOMPLETE)
+            check_shapes(own, {name: torch.Size() for name in part.saved if isinstance(getattr(part, name), int)})
+            check_precision(own, part.may_be_half)
             part.check_saved(own)
-
-
-_INCOMPLETE = "The state has entries missing or added. Pass all of what criterion.state_dict() gave."
-
-
-def _digest(*names: str) -> int:
-    return zlib.crc32(" ".join(sorted(names)).encode())
+            if isinstance(part, RowTable) and is_set(own["values"]):
+                shapes[prefix + "values"] = torch.Size([part.rows, classes])
+        if saved_layout is None:
+            check_shapes(entries, shapes)
+        else:
+            check_layout(entries, saved_layout)
 
 
 def nothing_to_do(batch: Batch) -> bool:

@@ -21,6 +21,7 @@ class RowTable(Stateful):
     """Holds ``values``, which start at zero and are made when the first batch shows their width."""
 
     saved: ClassVar[tuple[str, ...]] = ("values",)
+    may_be_half = ("values",)
 
     def __init__(self, storage: Storage) -> None:
         super().__init__()
@@ -53,8 +54,9 @@ class RowTable(Stateful):
         return self.device or device
 
     def check_saved(self, state: State) -> None:
-        if is_set(state["values"]) and len(state["values"]) != self.rows:
-            raise ValueError(f"The state has {len(state['values'])} rows, not {self.rows}. Load this data's state.")
+        rows = len(torch.atleast_1d(state["values"]))
+        if rows and rows != self.rows:
+            raise ValueError(f"The state has {rows} rows, not {self.rows}. Load this data's state.")
 
 
 def merge_repeats(index: Tensor, values: Tensor, *, total: bool = False) -> Tensor:

@@ -2,17 +2,21 @@
 
 import os
 from functools import partial
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import pytest
 import torch
-from support import ALL, DEFAULTS, PUBLISHED, assert_same, build, mlp, noisy_blobs, opened, rows_at, setup, train
+from support import ALL, DEFAULTS, PUBLISHED, T3, assert_same, build, mlp, noisy_blobs, opened, rows_at, setup, train
 from test_loops import Wrapped
 from torch import distributed as dist
 from torch import nn
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+import labelnoise_toolkit as lt
 from labelnoise_toolkit.meta import teacher
 from labelnoise_toolkit.relabel import trusted_rows
 
@@ -52,12 +56,55 @@ def sharded(model):
     return fully_shard(model, mesh=mesh)
 
 
+def check_images_under_fsdp2():
+    """One rank's batch is large enough to be read in halves, and the other's is not."""
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 2, 2), nn.Flatten(), nn.Linear(24, 3)
+    model, (x, y, trusted) = sharded(nn.Sequential(*layers)), noisy_blobs()
+    images, trusted = x.view(-1, 1, 4, 5), [(row.view(1, 4, 5), true, given) for row, true, given in trusted]
+    criterion = opened(build("net", model, trusted, y))
+    train(model, criterion, images, y, 4, batch=[64, 8][dist.get_rank()])
+    assert_ranks_agree(criterion)
+
+
+def check_distributed_checkpoint():
+    def holder(model, criterion):
+        return nn.ModuleDict({"model": model, "criterion": criterion})
+
+    model, criterion, x = run("bank", mlp(), sharded, lambda step: BATCH // 2)
+    fresh = holder(*setup("bank", sharded(mlp(seed=1)))[:2])
+    with TemporaryDirectory() as own:
+        folder = [own]
+        dist.broadcast_object_list(folder)
+        dcp.save(get_model_state_dict(holder(model, criterion)), checkpoint_id=folder[0])
+        state = get_model_state_dict(fresh)
+        dcp.load(state, checkpoint_id=folder[0])
+        dist.barrier()
+    set_model_state_dict(fresh, state)
+    assert_same(fresh["criterion"].state_dict(), criterion.state_dict())
+    torch.testing.assert_close(fresh["model"](x), model(x))
+
+
+def revise(rows):
+    x, y, _ = noisy_blobs()
+    criterion = lt.TRevision.as_published(T3, lr=0.01)
+    for scale in 1, 2, 3:
+        criterion(scale * x[rows, :3], y[rows])
+    return criterion.slack
+
+
 def main():
     kinds = [kind for kind in ALL if kind not in PUBLISHED]
     alone = {kind: run_alone(kind) for kind in kinds}
     with patch.object(teacher, "is_sharded"), patch.object(trusted_rows, "is_sharded"):  # a mock's answer is true
         alone_as_if_sharded = {kind: run_alone(kind) for kind in DEFAULTS}
+    slack_alone = revise(slice(None))
     dist.init_process_group("gloo")
+    torch.testing.assert_close(
+        revise(slice(50, None) if dist.get_rank() else slice(50)), slack_alone, rtol=0, atol=1e-6
+    )
+    check_images_under_fsdp2()
+    check_distributed_checkpoint()
     wraps = [nn.parallel.DistributedDataParallel, sharded]
     if os.environ.get("WITH_ACCELERATE"):
         from accelerate import Accelerator

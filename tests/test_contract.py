@@ -14,6 +14,7 @@ import pytest
 import torch
 from support import ALL, DEFAULTS, META, assert_same, build, mlp, noisy_blobs, opened, plain, setup, snapshot, train
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 import labelnoise_toolkit as lt
@@ -220,10 +221,12 @@ class Stream(IterableDataset):
 def test_every_form_of_trusted_set_gives_the_same_run(kind):
     x, y, trusted = noisy_blobs()
     padded = TensorDataset(*(torch.cat([column, column * 0]) for column in trusted.tensors))
-    runs = []
+    runs, types = [], [torch.as_tensor, int, np.uint8, np.array, np.int64]
     for form in (
         trusted,
         list(trusted),
+        [(row, *(types[i % 5](int(label)) for label in labels)) for i, (row, *labels) in enumerate(trusted)],
+        [{"input": row, "labels": types[i % 5](int(a)), "given": b} for i, (row, a, b) in enumerate(trusted)],
         [(row.double().numpy(), int(true), int(given)) for row, true, given in trusted],
         [{"input": row.tolist(), "label": int(true), "given": int(given), "text": "a"} for row, true, given in trusted],
         DataLoader(trusted, 500, shuffle=True, drop_last=True, num_workers=1),
@@ -247,6 +250,7 @@ def test_bad_set_ups_are_refused_by_the_first_call():
         (TensorDataset(rows, true + 1), y, "out of range"),
         (TensorDataset(rows[:, :5], true), y, "cannot run"),
         ([(rows[0], "cat")], y, "class number"),
+        ([(rows[0], 1, None)], y, "cannot be stacked"),
         (trusted, ["cat"] * 256, "class numbers"),
         (trusted, torch.arange(10**6), "MetaLabelNet"),
     ]:
@@ -294,3 +298,46 @@ def test_a_trained_model_loads_without_the_toolkit(tmp_path):
         "m, x, z = torch.load('model.pt', weights_only=False); assert torch.allclose(m(x), z, atol=1e-5)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.uint32])
+def test_narrow_integers_give_the_same_run(kind, dtype):
+    model, (x, y, trusted) = mlp(), noisy_blobs()
+    rows, *labels = trusted.tensors
+    inner = opened(build(kind, model, TensorDataset(rows, *(column.to(dtype) for column in labels)), y.to(dtype)))
+
+    def criterion(logits, target, inputs, index):
+        return inner(logits, target.to(dtype), inputs=inputs, index=index.to(dtype))
+
+    assert torch.equal(train(model, criterion, x, y, 5), train(*setup(kind), 5))
+
+
+def test_narrow_targets_do_not_wrap_around_many_classes():
+    logits, target = torch.randn(2, 300), torch.tensor([156, 255])  # as a byte, -100 is 156
+    torch.testing.assert_close(lt.SCE(1, 0)(logits, target.to(torch.uint8)), plain(logits, target))
+
+
+@pytest.mark.parametrize("kind", ["gce", "sce", "bootstrap", "elr", *META])
+def test_no_tensor_grows_with_the_square_of_the_classes(kind):
+    classes, (x, y, trusted) = 6000, noisy_blobs(32, 16)
+    model = mlp(classes=classes, hidden=4)
+
+    class Largest(TorchDispatchMode):
+        entries = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            self.entries = max(self.entries, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    with Largest() as largest:
+        train(model, build(kind, model, trusted, y, 0), x, y, 1)
+    assert classes <= largest.entries < classes**2
+
+
+def test_inputs_that_the_model_cannot_take_are_refused_by_the_first_call():
+    model, criterion, x, y = setup("net", warmup_steps=100)
+    with pytest.raises(ValueError, match="cannot run on these inputs"):
+        criterion(model(x), y, inputs=x[:, :5])
+    assert train(model, criterion, x, y, 1).isfinite().all()

@@ -219,7 +219,7 @@ MODELS = {
 
 
 FEATURE_WIDTHS = {"lstm": [8], "gru": [8], "attention": [8], "no linear layer": [3], "linear only": [20]}
-FEATURE_WIDTHS |= {"tied": [20, 20, 20], "lora": [32, 2, 32]}
+FEATURE_WIDTHS |= {"tied": [20, 20, 20]}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -315,3 +315,41 @@ def test_a_cuda_step_between_refits_does_not_wait_for_the_device(kind):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(v.is_cuda for k, v in criterion.state_dict().items() if v.dim() > 1 and v.dtype != torch.float64)
+
+
+class Adapted(nn.Module):
+    """LoRA by hand, on a frozen weight that is held as a buffer."""
+
+    def __init__(self, inputs, outputs, name="weight"):
+        super().__init__()
+        self.register_buffer(name, torch.randn(outputs, inputs) / inputs)
+        self.down, self.up = nn.Linear(inputs, 4, bias=False), nn.Linear(4, outputs, bias=False)
+        self.name, self.addresses = name, set()
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x):
+        self.addresses.add(getattr(self, self.name).data_ptr())
+        return F.linear(x, getattr(self, self.name)) + self.up(self.down(x))
+
+
+@pytest.mark.parametrize(
+    ("layers", "widths"),
+    [
+        (lambda: [Adapted(20, 32), nn.ReLU(), Adapted(32, 3)], [20, 32]),
+        (lambda: [nn.Linear(20, 4), nn.ReLU(inplace=True), nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)], [20, 4, 8]),
+        (lambda: [nn.Linear(20, 4), nn.Dropout(), nn.Linear(4, 3), nn.LogSoftmax(1)], [20, 4]),
+    ],
+)
+def test_a_low_rank_bottleneck_is_no_feature_but_a_narrow_layer_is(layers, widths):
+    torch.manual_seed(0)
+    features, _ = FeatureReader(nn.Sequential(*layers()), None).read(blobs(9)[0])
+    assert [layer.shape[1] for layer in features] == widths
+
+
+@pytest.mark.parametrize("kind", META)
+@pytest.mark.parametrize(("name", "width"), [("weight", 32), ("table", 4096)])
+def test_frozen_weights_held_as_buffers_are_not_copied(kind, name, width):
+    model, criterion, x, y = setup(kind, nn.Sequential(Adapted(20, width, name), nn.ReLU(), nn.Linear(width, 3)))
+    train(model, criterion, x, y, 5)
+    assert all(value.shape != (width, 20) for value in criterion.state_dict().values())
+    assert name != "weight" or model[0].addresses == {model[0].weight.data_ptr()}

@@ -96,4 +96,16 @@ def test_old_state_with_an_entry_missing_is_refused_and_changes_nothing():
 @pytest.mark.parametrize("kind", DEFAULTS)
 def test_format_3_loads_unchanged(kind):
     _, criterion, _, saved = load(3, kind)
-    assert_same(criterion.state_dict(), saved)
+    assert_same({key: value for key, value in criterion.state_dict().items() if key != "layout"}, saved)
+
+
+@pytest.mark.parametrize(
+    ("version", "kind", "key"), [(1, "elr", "history"), (2, "bank", "bank"), (3, "bank", "method.bank.model.values")]
+)
+@pytest.mark.parametrize("damage", [lambda t: t[:100], lambda t: t[:, :2], lambda t: t * torch.nan])
+def test_old_state_with_a_damaged_table_is_refused_and_changes_nothing(version, kind, key, damage):
+    _, criterion, _, saved = load(version, kind)
+    before = snapshot(criterion)
+    with pytest.raises(ValueError, match="The state"):
+        criterion.load_state_dict({**saved, key: damage(saved[key])})
+    assert_same(before, criterion.state_dict())

@@ -118,5 +118,10 @@ class TRevision(ImportanceReweight):
             self.matrix[rows] = torch.from_numpy(np.where(sound[:, None], revised, start))
 
     def _migrate(self, old: State) -> State:
-        kept = {name: old[name] for name in ("start", "pairs", "recent")}
-        return {**super()._migrate(old), **kept, "revisions": old["revision_count"]}
+        kept = {name: old[name] for name in ("start", "pairs")}
+        return {
+            **super()._migrate(old),
+            **kept,
+            "recent": old["recent"].nan_to_num(-1),
+            "revisions": old["revision_count"],
+        }

@@ -50,6 +50,6 @@ class GivenLabels(Stateful):
     def check_saved(self, state: State) -> None:
         if not torch.equal(state["values"].cpu(), self.values.cpu()):
             raise ValueError(
-                f"The state was learned on other labels ({len(state['values']):,} rows there, {len(self):,} here). "
+                f"The state was learned on other labels ({state['values'].numel():,} rows there, {len(self):,} here). "
                 "Build the criterion from the same rows in the same order."
             )

@@ -4,16 +4,17 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from .._compat import borrowed, is_sharded, saved_buffers
+from .._compat import borrowed, frozen_buffers, is_sharded, plain_name, saved_buffers
 from .._distributed import from_first_rank, world_size
-from .._state import State, Stateful
+from .._state import State, Stateful, is_set, unset
 from .features import FeatureReader, Reading
 
 _UPDATE_PERIOD = 4  # steps
 _LONGEST_LAG = 2000  # steps; weights from much further apart do not average into a working model
+_LARGE = 2**16  # entries; a matrix this large in a buffer is a frozen weight or a table, not a running statistic
 
 
 def surviving_share(then: Any, now: int, lag: float) -> Any:
@@ -28,7 +29,8 @@ def surviving_share(then: Any, now: int, lag: float) -> Any:
 class Teacher(Stateful):
     """Runs the user's model on a running average of its weights (a "mean teacher"), in eval mode.
 
-    Frozen weights are not copied. Sharded ones cannot be swapped, so under FSDP the live weights serve.
+    Frozen weights are not copied, even if they are buffers. Sharded ones cannot be swapped, so under FSDP the live
+    weights serve.
     """
 
     saved = ("weights", "updated")
@@ -41,7 +43,9 @@ class Teacher(Stateful):
 
     def read(self, inputs: Any) -> Reading:
         live = self._live() if self.weights else {}
-        with borrowed(self.reader.model, {live[name]: value.to(live[name]) for name, value in self.weights.items()}):
+        stand_ins = {buffer: buffer for buffer in self._large_buffers()}
+        stand_ins |= {live[name]: value.to(live[name]) for name, value in self.weights.items()}
+        with borrowed(self.reader.model, stand_ins):
             return self.reader.read(inputs)
 
     def start(self, step: int) -> None:
@@ -49,12 +53,11 @@ class Teacher(Stateful):
         if self.updated:
             return
         self.updated = step + 1
-        if not is_sharded(self.reader.model):
-            frozen = {name for name, weight in self.reader.model.named_parameters() if not weight.requires_grad}
-            for name, value in self._live().items():
-                if name not in frozen:
-                    copy = value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True)
-                    self.weights[name] = from_first_rank(copy)
+        for name, value in self._changing().items():
+            copy = value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True)
+            copy = from_first_rank(copy)
+            if isinstance(value, nn.Parameter) or copy.isfinite().all():  # a mask's infinities would average to NaN
+                self.weights[name] = copy
 
     def follow(self, step: int, lag: float) -> None:
         self.start(step)
@@ -63,7 +66,7 @@ class Teacher(Stateful):
         kept = min(surviving_share(self.updated, step + 1, lag), math.exp((self.updated - step - 1) / _LONGEST_LAG))
         live = self._live()
         if world_size() > 1:  # each process has its own BatchNorm statistics
-            buffers = self.weights.keys() & saved_buffers(self.reader.model)
+            buffers = self.weights.keys() & set(map(plain_name, saved_buffers(self.reader.model)))
             live |= {name: from_first_rank(live[name].clone()) for name in sorted(buffers)}
         averages = list(self.weights.values())
         get_ema_multi_avg_fn(kept)(averages, [live[name].to(old) for name, old in self.weights.items()], None)
@@ -72,9 +75,29 @@ class Teacher(Stateful):
     def check_saved(self, state: State) -> None:
         shapes = {f"weights.{name}": value.shape for name, value in self._live().items()}
         for key, value in state.items():
-            if key != "updated" and shapes.get(key) != value.shape:
+            if key != "updated" and is_set(value) and shapes.get(plain_name(key)) != value.shape:
                 raise ValueError(f"The saved {key} does not fit this model. Use the model that it was saved with.")
+
+    def entries(self) -> State:
+        """Weights that have yet to be copied are named too: torch.distributed.checkpoint loads only what is named."""
+        return {f"weights.{name}": unset() for name in self._changing()} | super().entries()
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self.weights = {plain_name(name): value for name, value in self.weights.items() if is_set(value)}
+
+    def _changing(self) -> dict[str, Tensor]:
+        """What is worth averaging, and can be."""
+        model = self.reader.model
+        if is_sharded(model):
+            return {}
+        frozen = {weight for weight in model.parameters() if not weight.requires_grad}
+        constant = frozen_buffers(model).union(frozen, self._large_buffers())
+        return {name: value for name, value in self._live().items() if value not in constant}
+
+    def _large_buffers(self) -> list[Tensor]:
+        return [buffer for buffer in self.reader.model.buffers() if buffer.dim() > 1 and buffer.numel() >= _LARGE]
 
     def _live(self) -> dict[str, Tensor]:
         tensors = {**dict(self.reader.model.named_parameters()), **saved_buffers(self.reader.model)}
-        return {name: value for name, value in tensors.items() if value.is_floating_point()}
+        return {plain_name(name): value for name, value in tensors.items() if value.is_floating_point()}

@@ -24,6 +24,7 @@ from torch.utils.data import (
 )
 
 from .._batch import check_range
+from .._devices import send
 from .._models import map_tensors, private_rng
 from ..data import LABEL_KEYS, IndexedDataset, model_inputs
 
@@ -80,6 +81,10 @@ class TrustedSet:
         if not len(positions):
             raise ValueError("The trusted set is empty. Pass verified rows, or trusted=None if there are none.")
         self._source: Any = source
+        self._columns: list[Tensor] | None = None
+        if type(source) is TensorDataset and self._collate is _collate:  # labels are read on the host, without a wait
+            labels = (column if column.is_floating_point() else column.long() for column in source.tensors[1:])
+            self._columns = [*source.tensors[:1], *(column.cpu() for column in labels)]
         self._order = positions[torch.randperm(len(positions), generator=torch.Generator().manual_seed(0))]
         self.take(0, 2)
 
@@ -95,8 +100,8 @@ class TrustedSet:
     def take(self, start: int, count: int) -> TrustedBatch:
         """``count`` rows from position ``start``, or all of them if there are fewer."""
         rows = self._order[torch.arange(start, start + min(count, len(self))) % len(self)]
-        if type(self._source) is TensorDataset and self._collate is _collate:
-            return _split([t.index_select(0, rows.to(t.device, non_blocking=t.is_cuda)) for t in self._source.tensors])
+        if self._columns is not None:
+            return _split([column.index_select(0, send(rows, column)) for column in self._columns])
         with _private_streams(start):
             return _split(self._collate([self._source[row] for row in rows.tolist()]))
 
@@ -127,9 +132,25 @@ def _collate(rows: list[Any]) -> Any:
         keys = [key for key, value in rows[0].items() if key in LABEL_KEYS or not isinstance(value, str)]
         rows = [{key: torch.tensor(row[key]) if type(row[key]) is list else row[key] for key in keys} for row in rows]
     try:
-        return default_collate(rows)
+        return default_collate([_with_plain_labels(row) for row in rows])
+    except (TypeError, AttributeError) as error:
+        raise TypeError(
+            f"The trusted rows cannot be stacked ({error}). Make each input a tensor and each label a class number, "
+            "with -100 for a first label that is not known, or pass a DataLoader with your own collate_fn."
+        ) from error
     except RuntimeError as error:
         raise ValueError("The trusted rows differ in shape. Pass a DataLoader whose collate_fn pads them.") from error
+
+
+def _with_plain_labels(row: Any) -> Any:
+    """torch collates a column by its first entry's type, so it cannot mix numbers, numpy's and 0-d tensors."""
+
+    def plain(label: Any) -> Any:
+        return label.item() if getattr(label, "ndim", None) == 0 else label
+
+    if isinstance(row, Mapping):
+        return {key: plain(value) if key in (*LABEL_KEYS, "given") else value for key, value in row.items()}
+    return (*row[:1], *map(plain, row[1:])) if isinstance(row, tuple | list) else row
 
 
 def _split(batch: Any) -> TrustedBatch:
