@@ -61,8 +61,12 @@ def cifar10(folder: Path, train: bool) -> tuple[Tensor, Tensor]:
     names = [f"data_batch_{number}" for number in range(1, 6)] if train else ["test_batch"]
     paths = [folder / "cifar-10-batches-bin" / f"{name}.bin" for name in names]
     if not all(path.exists() for path in paths):
+        wanted = {path.name: path for path in paths}
         with tarfile.open(fetch(folder, *CIFAR)) as archive:
-            archive.extractall(folder, filter="data")
+            paths[0].parent.mkdir(exist_ok=True)
+            for member in archive:  # only known names are written, so the archive cannot choose where
+                if (path := wanted.get(Path(member.name).name)) and (content := archive.extractfile(member)):
+                    path.write_bytes(content.read())
     records = torch.from_numpy(np.concatenate([np.fromfile(path, np.uint8) for path in paths])).view(-1, 3073)
     return (records[:, 1:].reshape(-1, 3, 32, 32) / 255 - CIFAR_MEAN) / CIFAR_STD, records[:, 0].long()
 

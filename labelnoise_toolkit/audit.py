@@ -2,13 +2,20 @@
 
 import csv
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arrays import UNLABELLED, as_features, as_labels, as_probs, check_count, encode
+from ._agreement import memorised, mismatched, warn
+from ._alignment import read_scored
+from ._arrays import UNLABELLED, as_features, as_labels, check_count, is_sparse
+from ._scaling import narrow
+
+_MOST_COLUMNS = 256
+_FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[=+@-])""")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,14 +56,10 @@ class Suspects:
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the table. A label that a spreadsheet would run as a formula gets a leading apostrophe."""
         with open(path, "w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file)
+            writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
             writer.writerow(vars(self))
             for row in self._rows():
-                writer.writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
-
-
-def _is_formula(cell: Any) -> bool:
-    return isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+                writer.writerow(_FORMULA.sub(r"\1'", cell) if isinstance(cell, str) else cell for cell in row)
 
 
 def rank_suspects(probs: Any, labels: Any, *, classes: Any = None) -> Suspects:
@@ -65,20 +68,18 @@ def rank_suspects(probs: Any, labels: Any, *, classes: Any = None) -> Suspects:
     Args:
         probs: Class probabilities that have not memorised the labels: soft labels, or cross-validated predictions.
         labels: The given labels, numbers or strings. Rows labelled -100 are left out.
-        classes: The label of each column. By default numbers are column numbers and strings are sorted.
+        classes: The label of each column. By default a frame's column names or a Categorical's order; failing those,
+            numbers are column numbers and strings are sorted.
 
     >>> rank_suspects([[0.9, 0.1], [0.8, 0.2]], ["cat", "dog"])
        index        given    suggested confidence
            1        'dog'        'cat'      0.800
            0        'cat'        'cat'      0.100
     """
-    array = as_labels(labels)
-    probs = as_probs(probs, len(array))
-    rows = np.flatnonzero(array != UNLABELLED) if array.dtype.kind in "if" else np.arange(len(array))
-    if not len(rows):
-        raise ValueError("No row has a label, so none can be wrong. Pass the given labels.")
-    given, names = encode(array[rows], classes, probs.shape[1])
-    return suspects_table(rows, given, probs.argmax(1)[rows], probs[rows, given], names)
+    probs, given, names = scored = read_scored(probs, labels, classes)
+    warn(memorised(scored) + mismatched(scored))
+    rows = np.flatnonzero(given != UNLABELLED)
+    return suspects_table(rows, given[rows], probs.argmax(1)[rows], probs[rows, given[rows]], names)
 
 
 def rows_to_verify(features: Any, budget: int, *, random_state: int | None = None) -> NDArray[np.intp]:
@@ -86,19 +87,23 @@ def rows_to_verify(features: Any, budget: int, *, random_state: int | None = Non
 
     Args:
         features: A vector for each row, best a hidden layer of a model after warm-up. Only direction counts.
+            A sparse matrix is not made dense.
         budget: How many rows to choose.
         random_state: A seed.
     """
     from sklearn.cluster import KMeans
+    from sklearn.metrics import pairwise_distances_argmin_min
     from sklearn.preprocessing import normalize
 
-    points = normalize(as_features(features, len(features)))
-    if check_count(budget, "budget", 1) > len(points):
-        raise ValueError(f"budget is {budget}, but there are {len(points)} rows. Ask for no more than that.")
-    sample = np.sort(np.random.default_rng(random_state).permutation(len(points))[: 100 * budget])  # ample for centres
+    points = normalize(as_features(features, sparse=True))
+    if check_count(budget, "budget", 1) > (rows := points.shape[0]):
+        raise ValueError(f"budget is {budget}, but there are {rows} rows. Ask for no more than that.")
+    if is_sparse(points) and points.shape[1] > _MOST_COLUMNS:  # the centres are dense
+        points = normalize(narrow(points, _MOST_COLUMNS))
+    sample = np.sort(np.random.default_rng(random_state).permutation(rows)[: 100 * budget])  # ample for centres
     means = KMeans(budget, n_init=1, max_iter=15, random_state=random_state).fit(points[sample])
-    clusters = means.predict(points)
-    order = np.argsort(np.linalg.norm(points - means.cluster_centers_[clusters], axis=1))
+    clusters, distances = pairwise_distances_argmin_min(points, means.cluster_centers_)
+    order = np.argsort(distances)
     typical = np.unique(clusters[order], return_index=True)[1]
     spare = np.delete(order, typical)[: budget - len(typical)]  # duplicate rows can leave clusters empty
     return np.sort(np.concatenate([order[typical], spare]))

@@ -18,7 +18,7 @@ from tqdm.auto import trange
 
 from ._arrays import as_labels, check_count, check_positive
 from ._models import mlp, private_rng
-from .audit import rank_suspects
+from .audit import suspects_table
 from .meta.bank import SoftLabelBank
 from .transition.matrix import normalise_counts
 
@@ -84,7 +84,8 @@ class NoisyLabelClassifier(ClassifierMixin, BaseEstimator):
         self.soft_labels_ = soft.numpy()
         joint = soft.new_zeros(len(classes), len(classes)).index_add_(0, given, soft)
         self.transition_ = normalise_counts(joint.T.numpy())
-        self.suspects_ = rank_suspects(self.soft_labels_, y, classes=classes)
+        rows, codes, probs = np.arange(len(y)), given.numpy(), self.soft_labels_
+        self.suspects_ = suspects_table(rows, codes, probs.argmax(1), probs[rows, codes], classes)
         return self
 
     @torch.enable_grad()

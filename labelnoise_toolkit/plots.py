@@ -11,24 +11,28 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ._alignment import has_index
 from ._arrays import as_floats, check_count, to_numpy
 from .audit import Suspects, class_names
 from .noise.feature_dependent import FeatureDependentNoiser
-from .transition.matrix import check_transition, transition_error
+from .transition.matrix import check_transition, in_class_order, transition_error
 
 _TEXT: dict[str, Any] = {"parse_math": False}  # class names are text, even with dollar signs in them
 
 
 def plot_transition(T: Any, true: Any = None, *, classes: Any = None) -> Figure:
     """A heat map of ``T``, beside the ``true`` matrix if that is known."""
-    panels = {"Transition matrix": check_transition(T)}
-    if true is not None:
-        panels = {f"Estimate (error {transition_error(T, true):.3f})": check_transition(T), "True": true}
     size = len(check_transition(T))
-    names = class_names(classes, size).astype(str)
+    if classes is None and has_index(T) and T.index.dtype.kind not in "iu":
+        classes = T.index
+    order = class_names(classes, size)
+    estimate, names = in_class_order(T, order), order.astype(str)
+    panels = {"Transition matrix": estimate}
+    if true is not None:
+        true = in_class_order(true, order)
+        panels = {f"Estimate (error {transition_error(estimate, true):.3f})": estimate, "True": true}
     figure, axes = plt.subplots(1, len(panels), figsize=(5.2 * len(panels) + 0.8, 5), layout="constrained")
-    for ax, (title, values) in zip(np.atleast_1d(axes), panels.items()):
-        matrix = check_transition(values)
+    for ax, (title, matrix) in zip(np.atleast_1d(axes), panels.items()):
         image = ax.imshow(matrix, vmin=0, vmax=1, cmap="Blues")
         ax.set(title=title, xlabel="given label", ylabel="true class")
         if size <= 30:
@@ -60,7 +64,8 @@ def plot_ambiguity(noiser: FeatureDependentNoiser, images: Any, *, count: int = 
     """The rows that a used noiser found most confident, above those that it found most ambiguous."""
     if not hasattr(noiser, "ambiguity_"):
         raise ValueError("The noiser has no scores yet. Pass a FeatureDependentNoiser after calling corrupt.")
-    order = np.argsort(noiser.ambiguity_)
+    positions = np.flatnonzero(~np.isnan(noiser.ambiguity_))
+    order = np.argsort(noiser.ambiguity_[positions])
     count = min(check_count(count, "count", 1), len(order))
     true, noisy = (noiser.classes_[codes] for codes in noiser._pairs)
     width, height = _size(count)
@@ -68,9 +73,8 @@ def plot_ambiguity(noiser: FeatureDependentNoiser, images: Any, *, count: int = 
     parts: Any = figure.subfigures(2)
     for part, name, rows in zip(parts, ("Confident", "Ambiguous"), (order[:count], order[::-1][:count])):
         part.suptitle(name, fontweight="bold")
-        _gallery(
-            part, images, rows, [f"{true[i]}\n" + f"flipped to {noisy[i]}" * int(true[i] != noisy[i]) for i in rows]
-        )
+        titles = [f"{true[i]}\n" + f"flipped to {noisy[i]}" * int(true[i] != noisy[i]) for i in rows]
+        _gallery(part, images, positions[rows], titles)
     return figure
 
 
@@ -103,7 +107,7 @@ def _size(count: int) -> tuple[float, float]:
 
 def _gallery(figure: Any, images: Any, rows: Any, titles: list[str]) -> None:
     for place, (row, title) in enumerate(zip(rows, titles), 1):
-        item = images[int(row)]
+        item = (images.iloc if has_index(images) else images)[int(row)]
         pixels = to_numpy(item[0] if isinstance(item, tuple) else item).astype(float).squeeze()
         if pixels.ndim == 3 and pixels.shape[0] in (3, 4) and pixels.shape[2] not in (3, 4):
             pixels = np.moveaxis(pixels, 0, 2)

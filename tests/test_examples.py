@@ -5,6 +5,7 @@ import hashlib
 import re
 import runpy
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,14 @@ def test_a_download_is_kept_only_with_the_right_checksum(tmp_path):
         sources.fetch(tmp_path / "new", url, "0" * 32)
     assert not (tmp_path / "new").exists()
     assert sources.fetch(tmp_path / "new", url, hashlib.md5(b"content").hexdigest()).read_bytes() == b"content"
+
+
+def test_an_archive_gives_up_only_the_files_that_are_asked_for(folder, tmp_path):
+    with tarfile.open(tmp_path / "cifar-10-binary.tar.gz", "w") as archive:
+        for name in ("cifar-10-batches-bin/test_batch.bin", "stray.bin"):
+            archive.add(folder / "cifar-10-batches-bin" / "test_batch.bin", name)
+    assert torch.equal(sources.cifar10(tmp_path, False)[1], sources.cifar10(folder, False)[1])
+    assert [path.name for path in tmp_path.rglob("*.bin")] == ["test_batch.bin"]
 
 
 def test_the_readers_keep_labels_with_their_images(folder):

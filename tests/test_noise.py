@@ -15,7 +15,7 @@ import labelnoise_toolkit as lt
 from labelnoise_toolkit.noise.distillation import distillation_loss
 
 X, Y = (a.numpy() for a in blobs(120, spread=3))
-PROBS = np.random.default_rng(0).dirichlet(np.ones(3), 120)
+PROBS = 0.7 * np.random.default_rng(0).dirichlet(np.ones(3), 120) + 0.3 * np.eye(3)[Y]
 NAMES = np.array(["10", "2", "cat"])
 NOISERS = {
     "uniform": lambda seed: (lt.UniformNoiser(0.3, seed), {}),
@@ -55,6 +55,7 @@ def test_any_holder_gives_the_same_noise_in_its_own_type(name, labels):
         assert noisy.index.equals(labels.index) and noisy.name == labels.name
 
 
+@pytest.mark.filterwarnings("ignore:The probabilities agree with the labels only by chance")
 @given(st.integers(0, 100), st.integers(2, 300), st.integers(2, 9), st.integers(0, 99))
 def test_exactly_the_floor_is_flipped(percent, rows, classes, seed):
     rng = np.random.default_rng(seed)

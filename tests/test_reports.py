@@ -26,6 +26,15 @@ def test_labels_stay_text_in_a_csv(tmp_path):
         assert {row["given"] for row in csv.DictReader(file)} == {NAMES[0], "'" + NAMES[1], NAMES[2]}
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_no_way_of_splitting_the_csv_makes_a_formula(delimiter, tmp_path):
+    names = ["a;=1+1", "b\t@c", "d\n-1+1"]
+    lt.rank_suspects(PROBS, [names[c] for c in (0, 1, 2, 1)], classes=names).to_csv(tmp_path / "out.csv")
+    with open(tmp_path / "out.csv", newline="", encoding="utf-8") as file:
+        cells = [cell for row in csv.reader(file, delimiter=delimiter) for cell in row]
+    assert len(cells) > 4 and not any(cell.startswith(("=", "@", "-")) for cell in cells)
+
+
 def test_rows_to_verify_cover_every_cluster():
     site = np.repeat(np.arange(4), [200, 50, 5, 5])
     points = np.eye(4)[site] + 0.01 * np.random.default_rng(0).normal(size=(260, 4))

@@ -77,8 +77,9 @@ def test_memorised_and_uninformative_probabilities_are_reported():
     labels = rng.integers(3, size=3000)
     with pytest.warns(lt.TransitionWarning, match="memorised"):
         lt.TransitionEstimator().fit(0.97 * np.eye(3)[labels] + 0.01, labels)
-    with pytest.warns(lt.TransitionWarning, match="cannot be identified"):
+    with pytest.warns(lt.TransitionWarning, match="cannot be identified|only by chance") as seen:
         lt.TransitionEstimator().fit(rng.dirichlet(np.ones(3), 3000), labels)
+    assert len(seen) == 2
 
 
 @pytest.mark.filterwarnings("ignore::labelnoise_toolkit.TransitionWarning")

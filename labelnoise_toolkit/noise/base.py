@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arrays import as_labels, check_count, encode, is_tensor
+from .._alignment import line_up
+from .._arrays import UNLABELLED, as_labels, check_count, encode, is_tensor, to_numpy
 from ..transition.matrix import count_pairs, normalise_counts
 
 RandomState = int | np.random.Generator | np.random.RandomState | None
@@ -35,19 +36,29 @@ class Noiser(ABC):
         """Return noisy labels in the type of ``labels``, which is left alone.
 
         Args:
-            labels: True labels, numbers or strings, in a list, tuple, array, pandas column or tensor.
+            labels: True labels, numbers or strings, in a list, tuple, array, pandas column or tensor. Rows of -100
+                have no label: they stay as they are, and a rate is a share of the others.
             features: One row for each label, for the noisers that look at the data.
             probs: Class probabilities, which `FeatureDependentNoiser` can use in place of features.
         """
-        array = as_labels(labels)
-        true, names = encode(array, self.classes, self._class_count(probs))
+        codes, names, probs = self._read(labels, probs)
         if len(names) < 2:
             raise ValueError("The labels hold one class, so there is none to flip to. Pass classes= with all of them.")
-        true = true.astype(np.min_scalar_type(len(names)))  # a copy, and mostly an eighth of the memory to pass over
+        _check_room(labels, names)
+        features, labelled = line_up(features, labels, "features"), codes != UNLABELLED
+        if not (whole := labelled.all()):
+            codes, features, probs = codes[labelled], _select(features, labelled), _select(probs, labelled)
+        true = codes.astype(np.min_scalar_type(len(names)))  # a copy, and mostly an eighth of the memory to pass over
         noisy = self._flip(true, len(names), self._generator(), features, probs)
-        numbered = np.array_equal(names, np.arange(len(names)))
-        result = _like(labels, noisy.astype(names.dtype) if numbered else names[noisy])
-        self.flip_mask_, self.classes_, self._pairs = noisy != true, names, (true, noisy)
+        values = noisy.astype(names.dtype) if np.array_equal(names, np.arange(len(names))) else names[noisy]
+        flipped = noisy != true
+        if not whole:
+            held = np.array(labels, object) if isinstance(labels, list | tuple) else to_numpy(labels)
+            merged = held.reshape(-1).astype(np.result_type(held, values))
+            merged[labelled], flipped = values, np.zeros_like(labelled)
+            values, flipped[labelled] = merged, noisy != true
+        result = _like(labels, values)
+        self.flip_mask_, self.classes_, self._pairs, self._labelled = flipped, names, (true, noisy), labelled
         return result
 
     @property
@@ -59,9 +70,9 @@ class Noiser(ABC):
         state = copy.deepcopy(self.random_state)  # a caller's generator is not advanced
         return np.random.default_rng(state.randint(2**31) if isinstance(state, np.random.RandomState) else state)
 
-    def _class_count(self, probs: Any) -> int | None:
-        """The number of classes, if anything but the labels fixes it."""
-        return None
+    def _read(self, labels: Any, probs: Any) -> tuple[NDArray[Any], NDArray[Any], Any]:
+        """Each label's class number, the classes, and ``probs`` as `_flip` is to see them."""
+        return *encode(as_labels(labels), self.classes), line_up(probs, labels, "probs")
 
     @abstractmethod
     def _flip(
@@ -73,6 +84,27 @@ class Noiser(ABC):
 def flip_budget(rate: float, rows: int) -> int:
     """``floor(rate * rows)`` for the fraction that the user meant: in floats, 0.29 * 100 is just under 29."""
     return math.floor(Fraction(rate).limit_denominator(10**9) * rows)
+
+
+def _select(values: Any, rows: NDArray[np.bool_]) -> Any:
+    if values is None:
+        return None
+    array = to_numpy(values)
+    if array.shape[:1] != rows.shape:
+        raise ValueError(f"The data has shape {array.shape}. Pass {len(rows)} rows, the unlabelled ones among them.")
+    return array[rows]
+
+
+def _check_room(labels: Any, classes: NDArray[Any]) -> None:
+    """Labels go back in their own type, where a class that does not fit would wrap round."""
+    if isinstance(labels, list | tuple) or hasattr(getattr(labels, "dtype", None), "categories"):
+        return
+    dtype = to_numpy(labels[:1]).dtype
+    if dtype.kind in "biuf" and (classes.dtype.kind == "U" or (classes.astype(dtype) != classes).any()):
+        raise ValueError(
+            f"Labels of type {dtype} cannot hold all the classes, which run up to {np.sort(classes)[-1]}. "
+            "Convert them to int64 first."
+        )
 
 
 def _like(original: Any, values: NDArray[Any]) -> Any:

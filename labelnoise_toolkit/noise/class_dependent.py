@@ -1,12 +1,14 @@
 """Noise that depends on the true class alone."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arrays import check_fraction
-from ..transition.matrix import check_transition
+from .._alignment import category_order
+from .._arrays import as_labels, check_fraction, encode
+from ..transition.matrix import check_transition, in_class_order, matrix_classes
 from .base import Noiser, RandomState, flip_budget
 
 _BITS = 40  # probabilities are exact to this many
@@ -52,7 +54,8 @@ class ClassDependentNoiser(Noiser):
     Args:
         T: ``T[i, j]`` is P(given label j | true class i).
         random_state: A seed or a numpy generator.
-        classes: The label of each row of ``T``. By default numbers are row numbers and strings are sorted.
+        classes: The label of each row of ``T``. By default a frame's own names; failing those, numbers are row numbers
+            and strings are sorted.
 
     >>> ClassDependentNoiser([[0, 1], [0, 1]]).corrupt(["cat", "dog"])
     ['dog', 'dog']
@@ -60,10 +63,22 @@ class ClassDependentNoiser(Noiser):
 
     def __init__(self, T: Any, random_state: RandomState = None, *, classes: Any = None) -> None:
         super().__init__(random_state, classes)
-        self.T = check_transition(T)
+        self.T = check_transition(T) if classes is None else in_class_order(T, as_labels(classes, "classes"))
+        self._frame = T.copy() if hasattr(T, "iloc") else None
 
-    def _class_count(self, probs: Any) -> int:
-        return len(self.T)
+    def _read(self, labels: Any, probs: Any) -> tuple[NDArray[Any], NDArray[Any], Any]:
+        array = as_labels(labels)
+        classes = matrix_classes(self._frame, array) if self.classes is None else self.classes
+        codes, names = encode(array, classes, len(self.T))
+        if classes is None and (categories := category_order(labels)) is not None and set(categories) == set(names):
+            order = encode(categories, names)[0]
+            if not np.allclose(self.T[np.ix_(order, order)], self.T):
+                warnings.warn(
+                    f"The rows of T are taken in sorted order, {names[:10].tolist()}, which is not that of the labels' "
+                    "categories. Pass classes= with the label of each row.",
+                    stacklevel=3,
+                )
+        return codes, names, None
 
     def _flip(
         self, true: NDArray[Any], classes: int, rng: np.random.Generator, features: Any, probs: Any

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arrays import as_features, as_floats, as_labels, as_probs, check_count, check_fraction, check_positive, encode
+from .._agreement import mismatched, warn
+from .._alignment import line_up, read_scored
+from .._arrays import UNLABELLED, as_features, as_labels, check_count, check_fraction, check_positive, encode
 from .base import Noiser, RandomState, flip_budget
 
 if TYPE_CHECKING:
@@ -22,7 +24,9 @@ def feature_spread(features: Any, labels: Any) -> float:
     0.5
     """
     codes, _ = encode(as_labels(labels))
-    points = as_features(features, len(codes))
+    points, labelled = as_features(line_up(features, labels, "features"), len(codes)), codes != UNLABELLED
+    if not labelled.all():
+        points, codes = points[labelled], codes[labelled]
     groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
     return float(np.mean([points[rows].var(0, dtype=np.float64).mean() for rows in groups]))
 
@@ -48,7 +52,6 @@ class FeatureDependentNoiser(Noiser):
         progress: Show a progress bar while training.
 
     Attributes:
-        ambiguity_: Each row's ambiguity. It is above 0 where the scores favour a wrong class.
         spread_: `feature_spread` of the student's logits, or of the centred log of ``probs``.
         teacher_spread_: The same for the teacher; None with ``probs``.
 
@@ -57,7 +60,6 @@ class FeatureDependentNoiser(Noiser):
     [0, 2, 2]
     """
 
-    ambiguity_: NDArray[Any]
     spread_: float
     teacher_spread_: float | None
 
@@ -83,9 +85,19 @@ class FeatureDependentNoiser(Noiser):
         self.epochs, self.batch_size = check_count(epochs, "epochs", 1), check_count(batch_size, "batch_size", 1)
         self.model, self.progress = model, progress
 
-    def _class_count(self, probs: Any) -> int | None:
-        shape = () if probs is None else as_floats(probs, "probs").shape
-        return shape[1] if len(shape) == 2 else None
+    @property
+    def ambiguity_(self) -> NDArray[np.float64]:
+        """Each row's ambiguity. It is above 0 where the scores favour a wrong class, and NaN for an unlabelled row."""
+        scores = np.full(len(self._labelled), np.nan)
+        scores[self._labelled] = self._ambiguity
+        return scores
+
+    def _read(self, labels: Any, probs: Any) -> tuple[NDArray[Any], NDArray[Any], Any]:
+        if probs is None:
+            return super()._read(labels, probs)
+        scored = read_scored(probs, labels, self.classes)
+        warn(mismatched(scored))
+        return scored.given, scored.classes, scored.probs
 
     def _flip(
         self, true: NDArray[Any], classes: int, rng: np.random.Generator, features: Any, probs: Any
@@ -98,10 +110,9 @@ class FeatureDependentNoiser(Noiser):
             teacher, scores = distil(self, features, true, classes, int(rng.integers(2**31)))
             self.teacher_spread_ = feature_spread(teacher, true)
         else:
-            given = as_probs(probs, len(true))
-            limits = np.finfo(given.dtype)
+            limits = np.finfo(probs.dtype)
             with np.errstate(divide="ignore"):  # the floor comes after the log, as denormals may be flushed to zero
-                scores = np.log(given, dtype=np.float64).clip(min=(limits.minexp - limits.nmant) * np.log(2))
+                scores = np.log(probs, dtype=np.float64).clip(min=(limits.minexp - limits.nmant) * np.log(2))
             self.teacher_spread_ = None
         self.spread_ = feature_spread(scores if probs is None else scores - scores.mean(1, keepdims=True), true)
         rows = np.arange(len(true))
@@ -111,9 +122,9 @@ class FeatureDependentNoiser(Noiser):
         tied = scores == best[:, None]
         several = np.flatnonzero(tied.sum(1) > 1)
         target[several] = np.where(tied[several], rng.random((len(several), classes)), -1).argmax(1)
-        self.ambiguity_ = best - own
+        self._ambiguity = best - own
         shuffled = rng.permutation(len(true))
-        flipped = shuffled[np.argsort(-self.ambiguity_[shuffled])[: flip_budget(self.rate, len(true))]]
+        flipped = shuffled[np.argsort(-self._ambiguity[shuffled])[: flip_budget(self.rate, len(true))]]
         noisy = true.copy()
         noisy[flipped] = target[flipped]
         return noisy

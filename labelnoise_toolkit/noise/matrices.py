@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arrays import as_floats, as_labels, check_count, check_fraction, encode
+from .._arrays import as_labels, as_square, check_count, check_fraction, encode
 
 
 def _spread(targets: NDArray[Any], rate: float) -> NDArray[np.float64]:
@@ -45,6 +45,8 @@ def class_map_matrix(classes: Any, rate: float, mapping: Mapping[Any, Any]) -> N
     """
     names = np.arange(check_count(classes, "classes", 2)) if np.ndim(classes) == 0 else as_labels(classes, "classes")
     sources, targets = (encode(as_labels(list(side), "mapping"), names)[0] for side in (mapping, mapping.values()))
+    if min(sources.min(), targets.min()) < 0:
+        raise ValueError("mapping holds -100, which marks an unlabelled row. Map classes to classes.")
     flips = np.zeros((len(names), len(names)))
     flips[sources, targets] = 1
     return _spread(flips, rate)
@@ -55,9 +57,7 @@ def confusion_based_matrix(confusion: Any, rate: float) -> NDArray[np.float64]:
 
     ``confusion`` has true classes in rows, as scikit-learn's does. A class with no mistakes flips uniformly.
     """
-    counts = as_floats(confusion, "confusion")
-    if counts.ndim != 2 or counts.shape[0] != counts.shape[1] or len(counts) < 2:
-        raise ValueError(f"confusion has shape {counts.shape}. Pass a square matrix with true classes in rows.")
+    counts = as_square(confusion, "confusion")
     if not np.isfinite(counts).all() or counts.min() < 0:
         raise ValueError("confusion has a negative or non-finite entry. Pass counts or shares.")
     mistakes = counts * (1 - np.eye(len(counts)))

@@ -1,12 +1,14 @@
 """Estimate the transition matrix from a noisy model's probabilities."""
 
-import warnings
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arrays import as_features, as_labels, as_probs, check_positive, encode
+from .._agreement import TransitionWarning as TransitionWarning
+from .._agreement import memorised, mismatched, renumbered, warn
+from .._alignment import line_up, read_scored
+from .._arrays import UNLABELLED, as_features, as_labels, check_positive, encode
 from .anchors import choose_anchors, count_anchors, percentile_anchors, rank_rows
 from .matrix import count_pairs, normalise_counts
 from .refine import refine_scores
@@ -14,13 +16,11 @@ from .shrinkage import add_trusted, smooth_counts
 
 Rule = Literal["anchors", "percentile", "diaz_steele"]
 
-
-class TransitionWarning(UserWarning):
-    """The data gives reason to doubt an estimated transition matrix."""
+MOST_CLASSES = 5000  # the matrix is then 200 MB, and several are held at once
 
 
 class TransitionEstimator:
-    """Estimate ``T[i, j]`` = P(given label j | true class i) from anchor points.
+    """Estimate ``T[i, j]`` = P(given label j | true class i) from anchor points, for up to 5,000 classes.
 
     Args:
         rule: ``"anchors"`` counts the given labels of many anchors a class. ``"percentile"`` copies the probabilities
@@ -60,16 +60,24 @@ class TransitionEstimator:
         Args:
             probs: Probabilities from a model of the given labels: cross-validated, held out, or at least from early
                 in training.
-            labels: The given labels, numbers or strings.
+            labels: The given labels, numbers or strings. Rows labelled -100 are left out.
             features: A vector for each row. The default rule uses them to find purer anchors, up to 100 classes.
             trusted: A pair ``(true, given)`` of label arrays for rows that were verified at random.
-            classes: The label of each column. By default numbers are column numbers and strings are sorted.
+            classes: The label of each column. By default a frame's column names or a Categorical's order; failing
+                those, numbers are column numbers and strings are sorted.
         """
-        array = as_labels(labels)
-        probs = as_probs(probs, len(array))
-        given, names = encode(array, classes, probs.shape[1])
-        points = None if features is None else as_features(features, len(given))
-        verified = None if trusted is None else _count_trusted(trusted, names)
+        if getattr(probs, "ndim", 0) == 2:
+            _check_size(probs.shape[1])  # before any pass over the data
+        scored = read_scored(probs, labels, classes)
+        probs, given, names = scored
+        _check_size(len(names))
+        points = None
+        if features is not None:
+            points = as_features(line_up(features, labels, "features"), len(given), sparse=True)
+        labelled = np.flatnonzero(given != UNLABELLED)
+        if len(labelled) < len(given):
+            probs, given, points = probs[labelled], given[labelled], None if points is None else points[labelled]
+        pairs = None if trusted is None else _read_pairs(trusted, names)
         if self.rule == "anchors":
             matrix, anchors = _from_anchors(probs, given, points)
         else:
@@ -77,13 +85,23 @@ class TransitionEstimator:
             anchors = list(percentile_anchors(probs, self.percentile)[:, None]) if single else _predicted_as(probs)
             matrix = normalise_counts(np.stack([probs[rows].sum(0, dtype=np.float64) for rows in anchors]))
         sizes = np.array([len(rows) for rows in anchors], dtype=np.float64)
-        if verified is not None:
+        doubts = memorised(scored) + mismatched(scored)
+        if pairs is not None:
+            verified = count_pairs(*pairs, len(names))
+            doubts += renumbered(*pairs, names) or _unsampled(verified, given, names)
             matrix, sizes = add_trusted(matrix, sizes, verified), sizes + verified.sum(1)
-        self.transition_, self.anchors_, self.classes_ = matrix, anchors, names
-        self.warnings_ = _doubts(probs, given, matrix, sizes, names, sampled=self.rule == "anchors")
-        for message in self.warnings_:
-            warnings.warn(message, TransitionWarning, stacklevel=2)
+        self.transition_, self.anchors_, self.classes_ = matrix, [labelled[rows] for rows in anchors], names
+        self.warnings_ = doubts + _doubts(matrix, sizes, names, self.rule == "anchors")
+        warn(self.warnings_)
         return self
+
+
+def _check_size(classes: int) -> None:
+    if classes > MOST_CLASSES:
+        raise ValueError(
+            f"TransitionEstimator takes up to {MOST_CLASSES:,} classes, not {classes:,}, as its matrix grows with "
+            "their square. Merge classes, or use rank_suspects or SoftLabelBank, which need no matrix."
+        )
 
 
 def _predicted_as(probs: NDArray[Any]) -> list[NDArray[np.intp]]:
@@ -91,13 +109,26 @@ def _predicted_as(probs: NDArray[Any]) -> list[NDArray[np.intp]]:
     return [rows[predicted[rows] == label] for label, rows in enumerate(rank_rows(probs))]
 
 
-def _count_trusted(trusted: Any, names: NDArray[Any]) -> NDArray[np.float64]:
+def _read_pairs(trusted: Any, names: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     if not isinstance(trusted, tuple | list) or len(trusted) != 2:
         raise TypeError("trusted must be a pair (true, given): the verified labels, and those the rows first had.")
-    true, given = (encode(as_labels(labels, "trusted"), names)[0] for labels in trusted)
+    pair = trusted[0], line_up(trusted[1], trusted[0], "trusted's given labels")
+    true, given = (encode(as_labels(labels, "trusted"), names)[0] for labels in pair)
     if len(true) != len(given):
         raise ValueError(f"trusted has {len(true)} true labels and {len(given)} given ones. Pass both for each row.")
-    return count_pairs(true, given, len(names))
+    both = (true != UNLABELLED) & (given != UNLABELLED)
+    return true[both], given[both]
+
+
+def _unsampled(verified: NDArray[Any], given: NDArray[Any], names: NDArray[Any]) -> list[str]:
+    """Renumbering both of a row's labels leaves them in agreement, but leaves the last class empty."""
+    expected = verified.sum() * np.mean(given == len(names) - 1)
+    if names.dtype.kind == "U" or expected < 10 or verified[-1].any() or verified[:, -1].any():
+        return []
+    return [
+        f"No trusted row has the last class, {names[-1]}, where a random sample would have {expected:.0f}. Check that "
+        "they number their classes as the other rows do: a folder that lacks one shifts those after it."
+    ]
 
 
 def _from_anchors(
@@ -122,17 +153,8 @@ def _from_anchors(
     return matrix, anchors
 
 
-def _doubts(
-    probs: NDArray[Any], given: NDArray[Any], T: NDArray[Any], sizes: NDArray[Any], names: NDArray[Any], sampled: bool
-) -> list[str]:
+def _doubts(T: NDArray[Any], sizes: NDArray[Any], names: NDArray[Any], sampled: bool) -> list[str]:
     doubts = []
-    every = max(1, len(given) // 20_000)
-    agreement = np.mean(probs[::every].argmax(1) == given[::every])
-    if agreement > 0.95:
-        doubts.append(
-            f"The probabilities look memorised: they agree with {agreement:.0%} of the given labels, which hides any "
-            "noise. Unless the labels really are clean, use cross-validated probabilities or an earlier epoch's."
-        )
     if not sizes.all():
         doubts.append(
             f"T cannot be identified for the classes {names[sizes == 0][:10].tolist()}, which have no anchors: "
