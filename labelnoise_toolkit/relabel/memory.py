@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._devices import fetch, send
 from .._rows import RowTable, Storage
 from .._state import Stateful, is_set, unset
 from ..meta.teacher import surviving_share
@@ -85,13 +86,13 @@ class Bank(Stateful):
         self.trusted = RowAverage(storage, lag) if trusted else None
 
     def observe(self, index: Tensor, new: Evidence, step: int) -> Evidence:
-        device, index = index.device, index.to(self.model.visited.device)
-        model = self.model.observe(index, new.model.to(index.device), step).to(device)
+        index, model, *trusted = fetch([index, *(s for s in new if s is not None)], self.model.visited.device)
+        model = send(self.model.observe(index, model, step), new.model)
         if self.trusted is None:
             return Evidence(model, None)
         if new.trusted is None:
             return Evidence(model, self.trusted.read(index, model))
-        return Evidence(model, self.trusted.observe(index, new.trusted.to(index.device), step).to(device))
+        return Evidence(model, send(self.trusted.observe(index, trusted[0], step), model))
 
     def has_seen(self, index: Tensor) -> Tensor:
         return self.model.visited[index.to(self.model.visited.device)].to(index.device) > 0
