@@ -1,14 +1,15 @@
 """Fine-tune a pretrained encoder on a CSV of noisy text labels with Hugging Face's Trainer.
 
-Rows whose "split" is "test" are scored on their clean label. The first training rows that have a clean label are
-trusted, and the others are seen with their noisy label only. Needs pandas and the "transformers" extra.
+Rows whose "split" is "test" are scored on their clean label, and "validation" rows are left out. Some training rows
+that have a clean label are trusted, and the others are seen with their noisy label only.
+Needs pandas and the "transformers" extra.
 """
 
-import argparse
 import tempfile
 from typing import Any
 
 import pandas as pd
+from texts import read_texts, text_parser
 from torch.utils.data import DataLoader
 from transformers import (
     AutoModelForSequenceClassification,
@@ -22,8 +23,7 @@ from transformers import (
 from labelnoise_toolkit import IndexedDataset, SoftLabelBank
 from labelnoise_toolkit.integrations.transformers import NoisyLabelTrainer
 
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-parser.add_argument("csv", help="with the columns text and noisy_label, and perhaps clean_label and split")
+parser = text_parser(__doc__)
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name on the hub, or a folder")
 parser.add_argument("--rows", type=int, default=3000, help="the most rows to train on, and to test on")
 parser.add_argument("--trusted", type=int, default=200, help="the most rows to trust; 0 for none")
@@ -32,17 +32,10 @@ parser.add_argument("--tokens", type=int, default=32, help="texts are cut to thi
 parser.add_argument("--baseline", action="store_true", help="also train plainly")
 args = parser.parse_args()
 
-table = pd.read_csv(args.csv, dtype=str, keep_default_na=False)
-if missing := {"text", "noisy_label"} - set(table.columns):
-    parser.error(f"{args.csv} needs comma-separated columns {sorted(missing)}; its header is {list(table.columns)}")
-table = table.reindex(columns=["text", "noisy_label", "clean_label", "split"], fill_value="").fillna("")
-table = table.apply(lambda column: column.str.strip()).query("text != ''").sample(frac=1, random_state=0)
-for column in ("noisy_label", "clean_label"):  # pandas writes 1 as 1.0 in a column with gaps
-    table[column] = table[column].str.normalize("NFKC").str.removesuffix(".0")
-classes = sorted({*table.noisy_label, *table.clean_label} - {""})
-print(f"{len(classes)} classes: {classes}")
+table, classes = read_texts(args.csv, args.missing)
+table = table.sample(frac=1, random_state=0)
 test = table.query("split == 'test' and clean_label != ''")[: args.rows]
-pool = table.query("split != 'test' and noisy_label != ''")
+pool = table.query("split == 'train' and noisy_label != ''")
 verified = pool.query("clean_label != ''")[: args.trusted]
 pool = pool.drop(verified.index)[: args.rows]
 tokenizer = AutoTokenizer.from_pretrained(args.model)

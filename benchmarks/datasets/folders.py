@@ -1,16 +1,14 @@
 """The datasets that stay on disk, each in its publisher's layout."""
 
-import csv
 import os
 import random
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from unicodedata import normalize
 
 import torch
 
 from ..settings import Settings
+from .ballots import read_ballots
 from .task import ImageFiles, Rows, Task, draw, require
 
 _WEBVISION_CLASSES = 50
@@ -60,20 +58,8 @@ def webvision(folder: Path, settings: Settings, seed: int, cache: Path) -> Task:
 
 def votes(folder: Path, settings: Settings, seed: int, cache: Path) -> Task:
     """Any image folder with a votes.csv: a header, then each image's path and a column for each annotator."""
-    path = require(folder / "votes.csv")
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        table = [[cell.strip() for cell in row] for row in csv.reader(file) if "".join(row).strip()]
-    if len(table) < 2 or len(table[0]) < 3:
-        raise ValueError(f"{path} needs a header, then comma-separated rows of a path and two or more votes.")
-    ballots: dict[str, Counter[str]] = {}
-    for key, *cells in table[1:]:
-        if key in ballots or len(cells) >= len(table[0]) or not any(cells):
-            raise ValueError(f"{path} lists {key!r} twice, with no vote, or with too many. Give each image one row.")
-        # pandas writes 1 as 1.0 in a column with gaps.
-        ballots[key] = Counter(normalize("NFKC", cell).removesuffix(".0") for cell in cells if cell)
+    ballots = read_ballots(require(folder / "votes.csv"))
     names, ties = sorted({name for ballot in ballots.values() for name in ballot}), random.Random(0)
-    if alike := [name for name in names if sum(name.lower() == other.lower() for other in names) > 1]:
-        raise ValueError(f"{path} has the classes {alike}, which differ only in case. Spell each class one way.")
     labels = {
         key: names.index(max(ballot, key=lambda n: (ballot[n], ties.random()))) for key, ballot in ballots.items()
     }
