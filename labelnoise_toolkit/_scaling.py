@@ -12,27 +12,44 @@ _MOST_ROWS = 20_000
 _MOST_COLUMNS = 20_000
 
 
-def column_spread(x: Any) -> NDArray[np.float64]:
-    """Each column's standard deviation."""
-    if not is_sparse(x):
-        return x.std(0, dtype=np.float64)
-    from sklearn.utils.sparsefuncs import mean_variance_axis
+class Standardiser:
+    """Learns each column's centre and scale. A sparse matrix loses its empty columns, and is not centred."""
 
-    return np.sqrt(mean_variance_axis(x.astype(np.float64), 0)[1])
+    def __init__(self, x: Any) -> None:
+        self.columns = used_columns(x) if is_sparse(x) else None
+        if self.columns is None:
+            self.mean, spread = x.mean(0, dtype=np.float64), x.std(0, dtype=np.float64)
+        else:
+            from sklearn.utils.sparsefuncs import mean_variance_axis
+
+            x = select_columns(x, self.columns).astype(np.float64)
+            spread = np.sqrt(mean_variance_axis(x, 0)[1])
+        span = (to_numpy(x.max(0)).astype(np.float64) - to_numpy(x.min(0))).ravel()
+        # The floor keeps a column that is nearly always the same, such as a rare word, from being blown up.
+        self.scale = np.where(span > 0, np.maximum(spread, span / _MOST_DEVIATIONS), np.inf)
+
+    def __call__(self, x: Any) -> Any:
+        if self.columns is None:
+            return (to_numpy(x) - self.mean) / self.scale
+        from scipy.sparse import csr_array
+
+        x = select_columns(csr_array(x), self.columns).astype(np.float64)
+        x.data /= self.scale[x.indices]
+        return x
 
 
-def column_scales(x: Any) -> NDArray[np.float64]:
-    """Each column's spread, with a floor so that one which is nearly always the same is not blown up."""
-    span = (to_numpy(x.max(0)).astype(np.float64) - to_numpy(x.min(0))).ravel()
-    return np.where(span > 0, np.maximum(column_spread(x), span / _MOST_DEVIATIONS), 1)
+class Narrower:
+    """Learns the main directions of a sparse matrix, and gives rows along them."""
 
+    def __init__(self, x: Any, most: int) -> None:
+        from sklearn.utils.extmath import randomized_svd
 
-def divide_columns(x: Any, scales: NDArray[Any]) -> Any:
-    if not is_sparse(x):
-        return x / scales
-    x = x.copy()
-    x.data /= scales[x.indices]
-    return x
+        self.columns = used_columns(x, _MOST_COLUMNS)
+        x = select_columns(x[np.random.default_rng(0).permutation(x.shape[0])[:_MOST_ROWS]], self.columns)
+        self.axes = randomized_svd(x, min(most, *x.shape), n_iter=2, random_state=0)[2].T
+
+    def __call__(self, x: Any) -> NDArray[Any]:
+        return select_columns(x, self.columns) @ self.axes
 
 
 def used_columns(x: Any, most: int | None = None) -> NDArray[np.intp]:
@@ -47,12 +64,3 @@ def select_columns(x: Any, columns: NDArray[np.intp]) -> Any:
     kept = columns[places] == x.indices
     starts = np.append(0, kept.cumsum())[x.indptr]
     return type(x)((x.data[kept], places[kept], starts), shape=(x.shape[0], len(columns)))
-
-
-def narrow(x: Any, most: int) -> NDArray[Any]:
-    """A sparse matrix's rows along its main directions."""
-    from sklearn.utils.extmath import randomized_svd
-
-    x = select_columns(x, used_columns(x, _MOST_COLUMNS))
-    rows = np.random.default_rng(0).permutation(x.shape[0])[:_MOST_ROWS]
-    return x @ randomized_svd(x[rows], min(most, len(rows), x.shape[1]), n_iter=2, random_state=0)[2].T

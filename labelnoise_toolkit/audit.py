@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ._agreement import memorised, mismatched, warn
 from ._alignment import read_scored
 from ._arrays import UNLABELLED, as_features, as_labels, check_count, is_sparse
-from ._scaling import narrow
+from ._scaling import Narrower
 
 _MOST_COLUMNS = 256
 _FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[=+@-])""")
@@ -99,7 +99,7 @@ def rows_to_verify(features: Any, budget: int, *, random_state: int | None = Non
     if check_count(budget, "budget", 1) > (rows := points.shape[0]):
         raise ValueError(f"budget is {budget}, but there are {rows} rows. Ask for no more than that.")
     if is_sparse(points) and points.shape[1] > _MOST_COLUMNS:  # the centres are dense
-        points = normalize(narrow(points, _MOST_COLUMNS))
+        points = normalize(Narrower(points, _MOST_COLUMNS)(points))
     sample = np.sort(np.random.default_rng(random_state).permutation(rows)[: 100 * budget])  # ample for centres
     means = KMeans(budget, n_init=1, max_iter=15, random_state=random_state).fit(points[sample])
     clusters, distances = pairwise_distances_argmin_min(points, means.cluster_centers_)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,17 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 from tqdm.auto import trange
 
-from ._arrays import as_labels, check_count, check_positive
+from ._agreement import renumbered, warn
+from ._alignment import read_trusted
+from ._arrays import UNLABELLED, as_labels, check_count, check_positive, encode, is_sparse
 from ._models import mlp, private_rng
+from ._scaling import Narrower, Standardiser
 from .audit import suspects_table
 from .meta.bank import SoftLabelBank
 from .transition.matrix import normalise_counts
 
 _LEAST_STEPS = 300
+_FLOATS = [np.float64, np.float32]
 
 
 class NoisyLabelClassifier(ClassifierMixin, BaseEstimator):
@@ -68,25 +71,35 @@ class NoisyLabelClassifier(ClassifierMixin, BaseEstimator):
         check_count(self.epochs, "epochs", 1)
         check_count(self.batch_size, "batch_size", 1)
         check_positive(self.lr, "lr")
-        X, y = validate_data(self, X, y, dtype=[np.float64, np.float32])
+        labels, anchor = y, X  # X and y are matched by position, as throughout scikit-learn
+        X, y = validate_data(self, X, None if y is None else _names(y), accept_sparse="csr", dtype=_FLOATS)
         check_classification_targets(y)
-        verified, truth = _verified(trusted, y)
-        classes = np.unique(np.concatenate([y, truth]))
+        array = as_labels(y)
+        rows, truth = read_trusted(trusted, labels, anchor)
+        codes, classes = encode(np.concatenate([array, truth]))
+        codes, true = codes[: len(y)], codes[len(y) :]
         if len(classes) < 2:
             raise ValueError("y holds 1 class. A classifier needs two or more.")
-        self.classes_, self._mean, scale = classes, X.mean(0), X.std(0)
-        # The floor keeps a nearly constant column, such as an image's corner, from being blown up.
-        self._scale = np.maximum(scale, 0.1 * np.median(scale)) + (scale == 0)
-        x, given = self._standardise(X).float(), torch.tensor(np.searchsorted(classes, y))
-        true, held_out = torch.tensor(np.searchsorted(classes, truth)), torch.tensor(verified)
+        if len(rows) == len(y):
+            raise ValueError("Every row is marked trusted, so no noise is left to learn. Put None where unverified.")
+        warn(renumbered(true, codes[rows], classes))
+        self.classes_, self._standardiser = classes.astype(np.result_type(classes, y)), Standardiser(X)
+        self._narrower = Narrower(self._standardiser(X), 256) if is_sparse(X) else None
+        x, given = self._standardise(X).float(), torch.tensor(codes)
+        verified = torch.tensor(np.isin(np.arange(len(y)), rows))
         with private_rng(check_random_state(self.random_state).randint(2**31 - 1)):
-            soft = self._train(x, given, true, held_out)
-        self.soft_labels_ = soft.numpy()
-        joint = soft.new_zeros(len(classes), len(classes)).index_add_(0, given, soft)
-        self.transition_ = normalise_counts(joint.T.numpy())
-        rows, codes, probs = np.arange(len(y)), given.numpy(), self.soft_labels_
-        self.suspects_ = suspects_table(rows, codes, probs.argmax(1), probs[rows, codes], classes)
+            self.soft_labels_ = probs = self._train(x, given, torch.tensor(true), verified).numpy()
+        rows = np.flatnonzero(codes != UNLABELLED)
+        joint = np.zeros((len(classes), len(classes)))
+        np.add.at(joint, codes[rows], probs[rows])
+        self.transition_ = normalise_counts(joint.T)
+        self.suspects_ = suspects_table(rows, codes[rows], probs.argmax(1)[rows], probs[rows, codes[rows]], classes)
         return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
     @torch.enable_grad()
     def _train(self, x: Tensor, given: Tensor, true: Tensor, verified: Tensor) -> Tensor:
@@ -111,14 +124,15 @@ class NoisyLabelClassifier(ClassifierMixin, BaseEstimator):
         soft[~verified], soft[verified] = criterion.soft_labels.double(), torch.eye(classes).double()[true]
         return soft
 
-    def _standardise(self, X: NDArray[Any]) -> Tensor:
-        return torch.tensor((X - self._mean) / self._scale)
+    def _standardise(self, X: Any) -> Tensor:
+        x = self._standardiser(X)
+        return torch.tensor(x if self._narrower is None else self._narrower(x))
 
     @torch.no_grad()
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         """The probability of each true class, in the order of ``classes_``."""
         check_is_fitted(self)
-        x = self._standardise(validate_data(self, X, reset=False, dtype=[np.float64, np.float32]))
+        x = self._standardise(validate_data(self, X, reset=False, accept_sparse="csr", dtype=_FLOATS))
         return torch.cat([self._model(part.double()).softmax(1) for part in x.split(8192)]).numpy()
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -127,17 +141,7 @@ class NoisyLabelClassifier(ClassifierMixin, BaseEstimator):
         return self.classes_[best]
 
 
-def _verified(trusted: Any, y: NDArray[Any]) -> tuple[NDArray[np.bool_], NDArray[Any]]:
-    """Which rows are verified, and their true labels."""
-    entries = np.full(len(y), None) if trusted is None else np.asarray(trusted, dtype=object)
-    if entries.shape != y.shape:
-        raise ValueError(f"trusted must have one entry for each of the {len(y)} rows, with None where unverified.")
-    verified = np.array([isinstance(entry, str | Real | np.bool_) and entry == entry for entry in entries], dtype=bool)
-    if not verified.any():
-        return verified, y[:0]
-    truth = as_labels(entries[verified], "trusted")
-    if (truth.dtype.kind == "U") != isinstance(y[0], str) or (truth.dtype == bool) != (y.dtype == bool):
-        raise TypeError("trusted must hold verified labels of the same type as y, not a mask or other codes.")
-    if verified.all():
-        raise ValueError("Every row is marked trusted, so no noise is left to learn. Put None where unverified.")
-    return verified, truth if truth.dtype.kind == "U" else truth.astype(y.dtype)
+def _names(y: Any) -> Any:
+    """scikit-learn cannot sort names that have -100 among them."""
+    array = np.asarray(y)
+    return as_labels(y).astype(object) if array.dtype == object and any(isinstance(v, str) for v in array.flat) else y

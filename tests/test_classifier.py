@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -35,8 +36,45 @@ def test_trusted_rows_pass_through_a_pipeline_and_a_search():
 
 
 @pytest.mark.parametrize(
-    ("trusted", "message"), [(TRUE[:5], "one entry"), (TRUE, "Every row"), (TRUE == "ant", "mask")]
+    ("trusted", "message"), [(list(TRUE[:5]), "one entry"), (TRUE, "Every row"), (TRUE == "ant", "mask")]
 )
 def test_bad_trusted_labels_are_refused(trusted, message):
     with pytest.raises((ValueError, TypeError), match=message):
         lt.NoisyLabelClassifier().fit(X, GIVEN, trusted=trusted)
+
+
+def small(**options):
+    return lt.NoisyLabelClassifier((16,), random_state=0, **options)
+
+
+def test_columns_of_mixed_scale_all_count():
+    rng = np.random.default_rng(0)
+    table = np.c_[rng.normal(5e4, 2e4, (2000, 3)), 1e-3 * rng.random(2000), rng.integers(2, size=2000)]
+    y = 1e3 * table[:, 3] + table[:, 4] / 2 > 0.75
+    assert small(lr=0.01).fit(table[:1000], y[:1000]).score(table[1000:], y[1000:]) > 0.97
+
+
+def test_a_sparse_matrix_too_wide_to_be_made_dense_is_learned():
+    columns = 1000 * CODES.numpy()[:600, None] + np.random.default_rng(0).integers(30, size=(600, 6))
+    words = scipy.sparse.csr_array((np.ones(3600), columns.ravel(), np.arange(0, 3601, 6)), shape=(600, 2**30))
+    assert small().fit(words[:500], TRUE[:500]).score(words[500:], TRUE[500:600]) > 0.9
+
+
+@pytest.mark.parametrize("names", [np.array([-1, 0, 1]), NAMES.astype(object)], ids=["numbers", "names"])
+def test_minus_100_is_no_label_and_minus_one_is_a_class(names):
+    y = np.where(np.arange(600) < 200, -100, names[CODES[:600]])
+    model = small().fit(X[:600], y)
+    assert model.classes_.tolist() == names.tolist() and model.score(X, names[CODES]) > 0.95
+    assert sorted(model.suspects_.index) == list(range(200, 600))
+
+
+def test_trusted_labels_follow_the_pandas_index():
+    table = X[:300].assign(y=GIVEN).sample(frac=1, random_state=0)
+    model = small().fit(table.drop(columns="y"), table.y, trusted=TRUE[:300].where(TRUE.index[:300] < 60))
+    assert (model.soft_labels_ == np.eye(3)[CODES[table.index.to_numpy(copy=True)]])[table.index < 60].all()
+
+
+def test_trusted_labels_under_another_numbering_are_reported():
+    trusted = [int(code == 2) if row < 90 and code != 1 else None for row, code in enumerate(CODES[:300].tolist())]
+    with pytest.warns(lt.TransitionWarning, match="1 looks like 2"):
+        small().fit(X[:300], CODES[:300], trusted=trusted)

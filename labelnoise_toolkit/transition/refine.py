@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arrays import is_sparse
-from .._scaling import narrow
+from .._scaling import Narrower
 
 _MAX_WIDTH = 256
 _MAX_FIT_ROWS = 50_000
@@ -28,7 +28,7 @@ def refine_scores(
     # Never both: the gap between cross-validated probabilities and their features reveals the held-out labels.
     x = np.log(np.maximum(probs, 1e-6)) if features is None else features
     if is_sparse(x):
-        x = narrow(x, _MAX_WIDTH)
+        x = Narrower(x, _MAX_WIDTH)(x)
     x = np.hstack([_project(x, sample), np.ones((len(x), 1), np.float32)])
     predicted = probs[sample].argmax(1)
     for _ in range(4):  # each round forgets more of the label noise that the predictions were fitted to
