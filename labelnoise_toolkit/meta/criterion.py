@@ -17,6 +17,7 @@ from .._state import State
 from ..relabel.trusted_rows import MOST_READ, trusted_loss
 from .features import FeatureReader
 from .method import Method
+from .numbering import NumberingCheck
 from .trusted import TrustedSet, TrustedSource
 from .values import Clock, Examples, Targets, Units, plain_targets
 
@@ -46,6 +47,7 @@ class MetaCriterion(Criterion):
         self._trusted = None if trusted is None else TrustedSet(trusted)
         self.trusted_rows = len(self._trusted or ())
         self._reader = FeatureReader(unwrap(model), head)  # not a module, so the model is not a child
+        self._numbering = None if self._trusted is None else NumberingCheck(self._trusted, self._reader)
         self._spans_devices = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
         self._ready = False
 
@@ -105,6 +107,8 @@ class MetaCriterion(Criterion):
             if not self._ready:
                 self._check_setup(batch)
                 self._ready = True
+            if self._numbering is not None:
+                self._numbering.observe(examples, batch.logits, batch.target, self.step)
             targets = self.method.learn(examples, units, Clock(self.step, self.warmup_steps))
         self._count(batch)
         return replace(targets, trusted=None) if self._spans_devices else targets
