@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ._arrays import UNLABELLED, as_floats
+from ._compat import is_sigmoid_output
 from ._devices import LateFaults, on_host, send
+from ._models import class_logits, is_one_logit, logits_of
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Batch:
     """The checked arguments of a call.
 
     Attributes:
-        logits: Float32 or float64, of shape (batch, classes).
+        logits: Float32 or float64, of shape (batch, classes). A binary model's one logit ``z`` is ``(0, z)`` here.
         output: The logits in the precision that they came in.
         target: Class numbers, and -100 for an unlabelled row.
         inputs: What the model was called with, or None.
@@ -43,6 +45,45 @@ class Batch:
         """On a call that is not checked: make those rows unlabelled, and have a later call raise the fault."""
         self.faults.note(bad, fault)
         self.target.masked_fill_(bad, UNLABELLED)
+
+
+def read_pair(output: Any, target: Any, checked: bool = True) -> tuple[Tensor, Tensor]:
+    """Logits with a column for each class, and integer labels of shape (batch,). Their range is not looked at."""
+    raw = logits_of(output)
+    if raw.dim() > 2 or raw.shape[1:] == (0,) or not raw.is_floating_point():
+        raise ValueError(
+            f"logits must be floats of shape (batch, classes), or (batch,) for two classes, not {tuple(raw.shape)} "
+            f"{raw.dtype}. Flatten any extra dimensions into the batch."
+        )
+    if not isinstance(target, Tensor):
+        raise TypeError(f"target must be a tensor of class numbers, not {type(target).__name__}. Encode it first.")
+    logits, binary = class_logits(raw), is_one_logit(raw)
+    if binary:
+        if is_sigmoid_output(raw):
+            raise ValueError("The model ends in a sigmoid. Remove that and pass the logit, as for BCEWithLogitsLoss.")
+        target = binary_labels(target, checked or on_host(target))
+    if target.shape == logits.shape or (binary and target.is_floating_point()):
+        raise ValueError(
+            "target holds soft or one-hot labels, as mixup makes, but noise is modelled on the label that was "
+            f"given. Pass {'0 or 1 for each row, or -100 for none' if binary else 'class numbers of shape (batch,)'}."
+        )
+    if target.shape != (len(logits),):
+        raise ValueError(f"target has shape {tuple(target.shape)}. Pass one class number a row: ({len(logits)},).")
+    if target.is_floating_point():
+        raise TypeError(f"target must hold whole class numbers, not {target.dtype}. Use target.long().")
+    return logits, target
+
+
+def binary_labels(labels: Tensor, checked: bool = True) -> Tensor:
+    """Turn labels as torch's binary losses take them, perhaps floats and perhaps in a column, into class numbers.
+
+    Floats other than 0, 1 and -100 are left for the caller to refuse. If they cannot be read they become -1, no class.
+    """
+    labels = labels.reshape(-1) if is_one_logit(labels) else labels
+    if not labels.is_floating_point():
+        return labels
+    valid = (labels == 0) | (labels == 1) | (labels == UNLABELLED)
+    return labels if checked and not valid.all() else labels.where(valid, -1).long()
 
 
 def check_range(labels: Tensor, classes: int, name: str) -> None:

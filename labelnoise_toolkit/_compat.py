@@ -37,6 +37,14 @@ def has_reentrant_checkpoint(output: Tensor) -> bool:
     return any(type(node).__name__ == "CheckpointFunctionBackward" for node in _graph_nodes(output))
 
 
+def is_sigmoid_output(output: Tensor) -> bool:
+    """Whether a sigmoid made it, before any reshaping or cast. Without a graph there is no telling."""
+    node: Any = output.grad_fn
+    while type(node).__name__.startswith(("View", "Squeeze", "Unsqueeze", "Select", "Slice", "Reshape", "ToCopy")):
+        node = node.next_functions[0][0]
+    return type(node).__name__.startswith("SigmoidBackward")
+
+
 def weights_behind(output: Tensor) -> set[Tensor]:
     """The leaves that a backward pass from ``output`` reaches."""
     return {node.variable for node in _graph_nodes(output) if hasattr(node, "variable")}

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ._arrays import UNLABELLED
-from ._batch import Batch, check_labels, read_sample_weight
+from ._batch import Batch, check_labels, read_pair, read_sample_weight
 from ._compat import as_resizable
 from ._damage import INCOMPLETE, check_layout, check_precision, check_shapes, check_values, digest, layout
 from ._devices import LateFaults, on_host
 from ._distributed import world_size
-from ._models import logits_of
+from ._models import is_one_logit, logits_of
 from ._rows import RowTable
 from ._state import State, Stateful, is_set, under
 from ._weighting import Weighting
@@ -72,8 +72,10 @@ class Criterion(Stateful):
         """The loss of a batch.
 
         Args:
-            logits: Shape (batch, classes), or a model output with ``.logits``.
-            target: Class numbers, shape (batch,). -100 marks an unlabelled row.
+            logits: Shape (batch, classes), or a model output with ``.logits``. A binary model may give one logit a row,
+                of shape (batch,) or (batch, 1).
+            target: Class numbers, shape (batch,). -100 marks an unlabelled row. With one logit they may be floats, or
+                in a column.
             inputs: What the model was called with: a tensor, a tuple of arguments or a mapping of keywords.
             index: Each row's position in the training set, as `IndexedDataset` yields it.
             sample_weight: A weight for each row's loss, shape (batch,). A mean divides by the sum of the weights.
@@ -119,32 +121,17 @@ class Criterion(Stateful):
             self._classes = batch.logits.shape[1]
 
     def _read(self, output: Any, target: Tensor, inputs: Any, index: Any, sample_weight: Any = None) -> Batch:
-        output = logits_of(output)
-        if output.dim() != 2 or output.shape[1] < 2 or not output.is_floating_point():
-            raise ValueError(
-                f"logits must be floats of shape (batch, classes) with two classes or more, not {tuple(output.shape)} "
-                f"{output.dtype}. Give a binary model two outputs, and flatten any extra dimensions into the batch."
-            )
-        if not isinstance(target, Tensor):
-            raise TypeError(f"target must be a tensor of class numbers, not {type(target).__name__}. Encode it first.")
-        rows, classes = output.shape
-        if target.shape == output.shape:
-            raise ValueError(
-                "target holds soft or one-hot labels, as mixup makes, but noise is modelled on the label that was "
-                "given. Pass class numbers of shape (batch,)."
-            )
-        if target.shape != (rows,):
-            raise ValueError(f"target has shape {tuple(target.shape)}. Pass one class number a row: ({rows},).")
-        if target.is_floating_point():
-            raise TypeError(f"target must hold whole class numbers, not {target.dtype}. Use target.long().")
+        raw, learning = logits_of(output), self.training and torch.is_grad_enabled()
+        checked = self._is_check_due(learning) or on_host(raw)
+        output, target = read_pair(raw, target, checked)
+        kind, classes = output.device.type, output.shape[1]
         if self._classes and classes != self._classes:
+            columns = "one column, for two classes" if is_one_logit(raw) else f"{classes} columns"
             raise ValueError(
-                f"The logits have {classes} columns, but {self._class_source()} has {self._classes} classes. "
+                f"The logits have {columns}, but {self._class_source()} has {self._classes} classes. "
                 "Use the same number of classes for both."
             )
         self._weighting.check(classes)
-        kind, learning = output.device.type, self.training and torch.is_grad_enabled()
-        checked = self._is_check_due(learning) or on_host(output)
         if checked:
             self._faults.report()
         logits = output if output.element_size() >= 4 else output.float()
@@ -155,12 +142,12 @@ class Criterion(Stateful):
         if sample_weight is not None:
             batch = replace(batch, sample_weight=read_sample_weight(batch, sample_weight))
         self._follow(output.device)
+        self._calls[learning] += 1
         return batch
 
     def _is_check_due(self, learning: bool) -> bool:
         """Reading a value back stalls an accelerator, so there only the first calls and every 128th do it."""
         calls = self._calls[learning]
-        self._calls[learning] += 1
         return calls < 4 or calls % 128 == 0
 
     def _follow(self, device: torch.device) -> None:

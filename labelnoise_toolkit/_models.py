@@ -24,13 +24,35 @@ def logits_of(output: Any) -> Tensor:
     if hasattr(output, "logits"):
         return output.logits
     if isinstance(output, tuple | list):
-        for item in output:
-            if isinstance(item, Tensor) and item.dim() == 2:
-                return item
+        floats = [item for item in output if isinstance(item, Tensor) and item.is_floating_point()]
+        found = [item for item in floats if item.dim() in (1, 2)]
+        if found and found[0].dim() == 1 and any(item.dim() == 2 for item in found):
+            raise ValueError(
+                f"The logits could be of shape {tuple(found[0].shape)}, for two classes, or be a later item of this "
+                f"{type(output).__name__}. Make the model return them alone, or in a mapping under 'logits'."
+            )
+        if found:
+            return found[0]
     raise TypeError(f"Found no logits in a {type(output).__name__}. Use a tensor, or an object with .logits.")
 
 
+def is_one_logit(logits: Tensor) -> bool:
+    """Whether these are a binary model's log-odds. One row's may have been squeezed to a scalar."""
+    return logits.shape[1:] in ((), (1,))
+
+
+def class_logits(output: Any) -> Tensor:
+    """A column for each class. One logit ``z`` becomes ``(0, z)``, whose softmax ends in ``sigmoid(z)``."""
+    logits = logits_of(output)
+    return nn.functional.pad(logits.reshape(-1, 1), (1, 0)) if is_one_logit(logits) else logits
+
+
 def call(model: Callable[..., Any], inputs: Any) -> Tensor:
+    """The model's logits for those inputs, with a column for each class."""
+    return class_logits(call_as_is(model, inputs))
+
+
+def call_as_is(model: Callable[..., Any], inputs: Any) -> Tensor:
     """A mapping is passed as keywords, and a tuple or list as positional arguments."""
     if isinstance(inputs, Mapping):
         return logits_of(model(**inputs))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ._models import call
+from ._models import call_as_is
 
 
 def as_probabilities(outputs: Tensor, model: nn.Module, inputs: Any) -> Tensor:
@@ -44,5 +44,5 @@ def _ends_in_sigmoid(model: nn.Module, inputs: Any) -> bool:
     if isinstance(model, torch.jit.ScriptModule):
         raise ValueError("A scripted model's outputs from 0 to 1 may be logits or not. Pass the unscripted model.")
     with _Sigmoids() as seen:
-        output = call(model, inputs)
+        output = call_as_is(model, inputs)
     return seen.last is not None and torch.equal(seen.last.flatten().to(output), output.flatten())

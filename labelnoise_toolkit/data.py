@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ._arrays import is_tensor, to_numpy
 from ._compat import unwrap
-from ._models import call, evaluating, private_rng, to_model
+from ._models import call_as_is, evaluating, private_rng, to_model
 from ._outputs import as_probabilities
 
 LABEL_KEYS = ("labels", "label")
@@ -129,7 +129,7 @@ def predict_probs(
     with evaluating(model):
         for batch in tqdm(batches, desc="predicting", disable=None if progress else True, leave=False):
             inputs = to_model(split_batch(batch)[0], model)
-            parts.append(torch.atleast_1d(call(model, inputs)).cpu())
+            parts.append(torch.atleast_1d(call_as_is(model, inputs)).cpu())
         if not parts:
             raise ValueError("The loader gave no batches. Check that it is neither empty nor a used-up iterator.")
         return as_probabilities(torch.cat(parts), model, inputs).numpy()

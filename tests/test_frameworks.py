@@ -181,3 +181,22 @@ def test_lightning_evaluates_narrow_targets_and_leaves_out_unlabelled_rows():
     logits, y = model(x[100:]).detach(), y[100:]
     expected = {"val_loss": plain(logits, y).item(), "val_accuracy": (logits.argmax(1) == y).float().mean().item()}
     assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("family", ["Bert", "Llama"])
+def test_trainer_with_one_logit(family, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from labelnoise_toolkit.integrations.transformers import NoisyLabelTrainer
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = getattr(transformers, f"{family}Config")(vocab_size=20, num_labels=1, pad_token_id=0, **sizes)
+    model = getattr(transformers, f"{family}ForSequenceClassification")(config)
+    rows = [{"input_ids": [1 + row % 19, 1 + row % 7], "labels": float(row % 2)} for row in range(96)]
+    settings = transformers.TrainingArguments(tmp_path, max_steps=5, use_cpu=True, disable_tqdm=True, report_to="none")
+    trainer = NoisyLabelTrainer(model, settings, train_dataset=rows[:16], criterion=lt.MetaLabelNet(model, rows[16:]))
+    trainer.train()
+    result = trainer.predict(rows)
+    logits, labels = torch.tensor(result.predictions[:, 0]), torch.tensor(result.label_ids).float()
+    expected = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels).item()
+    assert result.metrics["test_loss"] == pytest.approx(expected, rel=1e-5)
+    assert trainer.criterion.method.process.points.shape == (80, 16)

@@ -7,8 +7,9 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from .._arrays import UNLABELLED
+from .._batch import read_pair
 from .._criterion import Criterion
-from .._models import call
+from .._models import call_as_is
 from ..data import split_batch
 
 
@@ -28,7 +29,7 @@ class NoisyLabelModule(LightningModule):
         self.model, self.criterion, self._make_optimizer = model, criterion, optimizer
 
     def forward(self, inputs: Any) -> Tensor:
-        return call(self.model, inputs)
+        return call_as_is(self.model, inputs)
 
     def configure_optimizers(self) -> Any:
         return self._make_optimizer(self.model.parameters())
@@ -50,7 +51,8 @@ class NoisyLabelModule(LightningModule):
 
     def _evaluate(self, batch: Any, stage: str) -> None:
         inputs, target, _ = split_batch(batch)
-        logits, target = self(inputs), target.long()
+        logits, target = read_pair(self(inputs), target)
+        target = target.long()
         labelled = int((target != UNLABELLED).sum())
         loss = nn.functional.cross_entropy(logits.float(), target, reduction="sum")
         totals = {f"{stage}_loss": loss, f"{stage}_accuracy": (logits.argmax(1) == target).sum()}

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import Trainer
 
+from .._batch import read_pair
 from .._criterion import Criterion
 from .._models import logits_of
 from ..data import model_inputs
@@ -54,7 +55,8 @@ class NoisyLabelTrainer(Trainer):
         if model.training:
             loss = self.criterion(logits, inputs[name], inputs=arguments, index=inputs.get("index"))
         else:
-            loss = nn.functional.cross_entropy(logits, inputs[name].long())
+            scores, target = read_pair(logits, inputs[name])
+            loss = nn.functional.cross_entropy(scores, target.long())
         # Trainer would drop the first item of anything but a mapping, as the loss.
         return (loss, outputs if isinstance(outputs, Mapping) else {"logits": logits}) if return_outputs else loss
 

@@ -12,7 +12,7 @@ from .._arrays import check_count
 from .._batch import Batch
 from .._compat import unwrap
 from .._criterion import Criterion, Reduction, full_precision, nothing_to_do
-from .._models import logits_of, to_model
+from .._models import class_logits, to_model
 from .._state import State
 from ..relabel.trusted_rows import MOST_READ, trusted_loss
 from .features import FeatureReader
@@ -59,7 +59,7 @@ class MetaCriterion(Criterion):
     @torch.compiler.disable
     def loss(self, logits: Any, targets: Targets) -> Tensor:
         """The loss of any logits for those targets. It changes nothing, so it may be called more than once."""
-        logits = logits_of(logits)
+        logits = class_logits(logits)
         if logits.shape != targets.probs.shape:
             raise ValueError(
                 f"The logits have shape {tuple(logits.shape)} and the targets {tuple(targets.probs.shape)}. "

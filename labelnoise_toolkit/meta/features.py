@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import is_sharded
-from .._models import call, evaluating
+from .._models import call_as_is, class_logits, evaluating, is_one_logit
 
 _MOST_LAYERS = 3
 
@@ -73,10 +73,10 @@ class FeatureReader:
     def _at_once(self, names: list[str], inputs: Any) -> Reading:
         seen, tokens, logits = self._watch(names, inputs)
         if self._picks_token and tokens is not None:
-            return Reading([_at_kept_token(tokens.input, tokens, logits)], logits)
+            return Reading([_at_kept_token(tokens.input, tokens, logits)], class_logits(logits))
         if len(seen) != len(names):
             raise ValueError(f"The model skipped one of its layers {names}. Name one that always runs as head=.")
-        return Reading([seen[name].input for name in names] or [logits], logits)
+        return Reading([seen[name].input for name in names] or [logits], class_logits(logits))
 
     def precision(self) -> AbstractContextManager[Any]:
         """Casts are not cached: ours would cut the gradient of a later pass in the user's autocast block."""
@@ -105,10 +105,11 @@ class FeatureReader:
         handles = [self.model.get_submodule(name).register_forward_hook(partial(tap, name)) for name in names]
         try:
             with evaluating(self.model), self.precision(), torch.compiler.set_stance("force_eager"):
-                logits = call(self.model, inputs)
+                logits = call_as_is(self.model, inputs)
         finally:
             for handle in handles:
                 handle.remove()
+        logits = logits.reshape(-1, 1) if is_one_logit(logits) else logits  # as the head made them
         return {name: layer for name, layer in seen.items() if len(layer.input) == len(logits)}, on_tokens, logits
 
     def _choose(self, inputs: Any) -> list[str]:
@@ -186,7 +187,8 @@ def _is_low_rank(layer: _Call, others: Iterable[_Call], logits: Tensor) -> bool:
     )
     if not squeezed or not isinstance(layer.output, Tensor) or layer.output.shape != logits.shape:
         return squeezed
-    own, final = (scores.float() - scores.float().mean(1, keepdim=True) for scores in (layer.output, logits))
+    pair = (class_logits(scores).float() for scores in (layer.output, logits))
+    own, final = (scores - scores.mean(1, keepdim=True) for scores in pair)
     return bool((own - final).norm() > 0.05 * final.norm())
 
 
@@ -194,4 +196,4 @@ def _same_predictions(output: Any, logits: Tensor) -> bool:
     """Whether the logits are this output, perhaps cast, scaled or normalised."""
     if not isinstance(output, Tensor) or output.numel() != logits.numel():
         return False
-    return torch.equal(output.reshape(logits.shape).argmax(1), logits.argmax(1))
+    return torch.equal(class_logits(output.reshape(logits.shape)).argmax(1), class_logits(logits).argmax(1))

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
 from .._arrays import UNLABELLED
-from .._batch import Batch, check_range, read_index
+from .._batch import Batch, binary_labels, check_range, read_index
 from .._criterion import Reduction
 from .._models import to_model
 from ..audit import Suspects, class_names, suspects_table
@@ -98,7 +98,7 @@ class MetaLabelNet(MetaCriterion):
         return self.method.label_inputs(inputs, None if given is None else self._given(given))
 
     def _given(self, labels: Any) -> Tensor:
-        given = torch.tensor(np.asarray(labels)) if not isinstance(labels, Tensor) else labels
+        given = binary_labels(labels if isinstance(labels, Tensor) else torch.tensor(np.asarray(labels)))
         if given.dim() != 1 or given.is_floating_point():
             raise TypeError("given must hold one whole class number a row, or -100 for a row that has none.")
         if self._classes:
@@ -120,7 +120,7 @@ class MetaLabelNet(MetaCriterion):
             inputs, given, index = split_batch(batch)
             if given is None:
                 raise ValueError("The loader gives no labels to check. Make it yield (x, y).")
-            probs, given = self.soft_labels(inputs, given).cpu(), given.cpu().long()
+            probs, given = self.soft_labels(inputs, given).cpu(), self._given(given).cpu()
             index = torch.arange(seen, seen + len(given)) if index is None else index.cpu()
             parts.append((index, given, probs.argmax(1), probs.gather(1, given.clamp(min=0)[:, None])[:, 0]))
             seen += len(given)

@@ -23,7 +23,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from .._batch import check_range
+from .._batch import binary_labels, check_range
 from .._devices import send
 from .._models import map_tensors, private_rng
 from ..data import LABEL_KEYS, IndexedDataset, model_inputs
@@ -161,6 +161,10 @@ def _split(batch: Any) -> TrustedBatch:
         inputs, true, given = (*batch, None)[:3]
     else:
         raise ValueError("A trusted row must be (x, y), (x, y, given), or a mapping with a 'labels' entry.")
+    if isinstance(true, Tensor):  # beside whole labels, a column of floats is more likely to hold weights
+        if isinstance(given, Tensor) and (true.is_floating_point() or not given.is_floating_point()):
+            given = binary_labels(given)
+        true = binary_labels(true)
     for labels in (true,) if given is None else (true, given):
         if not isinstance(labels, Tensor) or labels.dim() != 1 or labels.is_floating_point():
             raise TypeError(
