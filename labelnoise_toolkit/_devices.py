@@ -4,6 +4,13 @@ import torch
 from torch import Tensor
 
 
+def check_available(device: torch.device, name: str) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"{name} is '{device}', which torch cannot use here. Pass 'cpu', or leave it out.") from error
+
+
 def on_host(tensor: Tensor) -> bool:
     """Whether its values can be read without a wait."""
     return tensor.is_cpu

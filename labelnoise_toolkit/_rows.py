@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ._devices import fetch, send
+from ._devices import check_available, fetch, send
 from ._state import State, Stateful, is_set, unset
 
 
@@ -27,6 +27,8 @@ class RowTable(Stateful):
         super().__init__()
         self.rows, self.device, self.max_bytes = storage
         self.values = unset()
+        if self.device is not None:
+            check_available(self.device, "bank_device")
 
     def read(self, index: Tensor, like: Tensor) -> Tensor:
         """Those rows, with the width, precision and device of ``like``."""

@@ -63,7 +63,7 @@ def check_images_under_fsdp2():
     model, (x, y, trusted) = sharded(nn.Sequential(*layers)), noisy_blobs()
     images, trusted = x.view(-1, 1, 4, 5), [(row.view(1, 4, 5), true, given) for row, true, given in trusted]
     criterion = opened(build("net", model, trusted, y))
-    train(model, criterion, images, y, 4, batch=[64, 8][dist.get_rank()])
+    train(model, criterion, images, y, 17, batch=[64, 8][dist.get_rank()])  # as far as the check of class numbers
     assert_ranks_agree(criterion)
 
 

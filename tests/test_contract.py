@@ -341,3 +341,35 @@ def test_inputs_that_the_model_cannot_take_are_refused_by_the_first_call():
     with pytest.raises(ValueError, match="cannot run on these inputs"):
         criterion(model(x), y, inputs=x[:, :5])
     assert train(model, criterion, x, y, 1).isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["net", "published net"])
+@pytest.mark.parametrize("form", [lambda rows: rows, list])
+def test_a_bad_label_deep_in_a_large_trusted_set_is_refused_by_the_first_call(kind, form):
+    model, (x, y, trusted) = mlp(), noisy_blobs(32, 1100)
+    last = torch.randperm(1100, generator=torch.Generator().manual_seed(0))[-1]  # the last that a refit would read
+    trusted.tensors[1][last] = 3
+    criterion = build(kind, model, form(trusted), y, 100)
+    with pytest.raises(ValueError, match="trusted set holds the label 3"):
+        train(model, criterion, x, y, 1)
+    assert criterion.step == 0
+
+
+def test_one_trusted_row_that_the_model_cannot_take_is_refused_by_the_first_call():
+    model, tokens = nn.Sequential(nn.Embedding(9, 3), nn.Flatten()), torch.arange(200)[:, None] % 9
+    y = tokens[:, 0] % 3
+    criterion = lt.MetaLabelNet(model, TensorDataset(tokens.index_fill(0, torch.tensor(150), 9), y), warmup_steps=100)
+    with pytest.raises(ValueError, match="cannot run on the trusted rows"):
+        train(model, criterion, tokens, y, 1)
+
+
+@pytest.mark.parametrize("kind", ["bank", "published bank"])
+def test_a_bank_device_that_is_not_there_is_refused_at_once(kind):
+    with pytest.raises(ValueError, match="bank_device is 'cuda:99'"):
+        setup(kind, bank_device="cuda:99")
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_lazy_layers_train_as_sized_ones_do(kind):
+    norms = nn.LazyBatchNorm1d(), nn.BatchNorm1d(20)
+    assert torch.equal(*(train(*setup(kind, nn.Sequential(norm, mlp())), 6) for norm in norms))

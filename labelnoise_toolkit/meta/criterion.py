@@ -12,12 +12,13 @@ from .._arrays import check_count
 from .._batch import Batch
 from .._compat import unwrap
 from .._criterion import Criterion, Reduction, full_precision, nothing_to_do
-from .._models import class_logits, to_model
+from .._models import class_logits
 from .._state import State
 from ..relabel.trusted_rows import MOST_READ, trusted_loss
 from .features import FeatureReader
 from .method import Method
 from .numbering import NumberingCheck
+from .rehearsal import try_trusted
 from .trusted import TrustedSet, TrustedSource
 from .values import Clock, Examples, Targets, Units, plain_targets
 
@@ -127,16 +128,8 @@ class MetaCriterion(Criterion):
                 f"{tuple(batch.logits.shape)}. Pass the model's whole output, and do any reshaping inside the model."
             )
         if self._trusted is not None:
-            batches = self._trusted.batches(0, MOST_READ, max(len(batch.target), 32), batch.logits.shape[1])
-            first = next(batches)
-            for _ in batches:
-                pass
-            try:
-                self._reader.read(to_model(first.inputs, self._reader.model))
-            except (RuntimeError, TypeError) as error:
-                raise ValueError(
-                    f"The model cannot run on the trusted rows ({error}). Give them the form of the training inputs."
-                ) from error
+            self._trusted.check(made.shape[1])
+            try_trusted(self._trusted, self._reader, MOST_READ, made.shape[1], len(made))
 
     def _require_learning(self) -> None:
         if self.step <= self.warmup_steps:

@@ -117,7 +117,7 @@ class FeatureReader:
             seen, tokens, logits = self._watch(self._candidates(), inputs)
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, TypeError) as error:
+        except (RuntimeError, TypeError, IndexError) as error:
             raise ValueError(
                 f"The model cannot run on these inputs ({error}). Pass all that it was called with: a tensor, a tuple "
                 "of arguments or a mapping of keywords."

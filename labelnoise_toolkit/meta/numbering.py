@@ -6,10 +6,9 @@ from torch import Tensor
 
 from .._agreement import renumbered, warn
 from .._arrays import UNLABELLED
-from .._compat import borrowed, is_sharded
-from .._models import to_model
 from ..relabel.memorisation import fingerprints
 from .features import FeatureReader
+from .rehearsal import try_trusted
 from .trusted import TrustedSet
 from .values import Examples
 
@@ -19,7 +18,6 @@ _LEAST_ROWS, _LEAST_PER_CLASS = 100, 4  # with fewer training rows, heavy noise 
 _GAPLESS_ROWS = 8  # trusted rows a class, at which none is absent by chance
 _MOST_CLASSES = 1024
 _NEIGHBOURS = 16
-_LEAST_BATCH = 32
 
 
 class NumberingCheck:
@@ -49,7 +47,9 @@ class NumberingCheck:
 
     def _compare(self, classes: int, batch_size: int) -> None:
         logits, labels = self._take_recent()
-        trusted_logits, true = self._read_trusted(classes, batch_size)  # under FSDP, every process must
+        count = max(_TRUSTED_ROWS, _ROWS_PER_CLASS * classes)
+        # Under FSDP every process must run the model, whatever it has found.
+        trusted_logits, true = try_trusted(self._trusted, self._reader, count, classes, batch_size)
         if self._warned or len(labels) < max(_LEAST_ROWS, _LEAST_PER_CLASS * classes):
             return
         seen = labels_nearby(trusted_logits, true, logits, labels)
@@ -68,14 +68,6 @@ class NumberingCheck:
         usable[np.unique(keys.numpy(), return_index=True)[1]] = True
         usable &= (labels >= 0) & logits.amax(1).isfinite()
         return logits[usable], labels[usable]
-
-    def _read_trusted(self, classes: int, batch_size: int) -> tuple[Tensor, Tensor]:
-        model, count = self._reader.model, max(_TRUSTED_ROWS, _ROWS_PER_CLASS * classes)
-        size = _LEAST_BATCH if is_sharded(model) else max(batch_size, _LEAST_BATCH)
-        with borrowed(model, {}):
-            batches = self._trusted.batches(0, count, size, classes)
-            logits, true = zip(*((self._reader.read(to_model(b.inputs, model)).logits, b.true) for b in batches))
-        return torch.cat(logits).cpu(), torch.cat(true).cpu()
 
 
 def labels_nearby(logits: Tensor, own: Tensor, other_logits: Tensor, other_labels: Tensor) -> Tensor:

@@ -73,9 +73,10 @@ class Teacher(Stateful):
         self.updated = step + 1
 
     def check_saved(self, state: State) -> None:
-        shapes = {f"weights.{name}": value.shape for name, value in self._live().items()}
+        live = {f"weights.{name}": value for name, value in self._live().items()}
         for key, value in state.items():
-            if key != "updated" and is_set(value) and shapes.get(plain_name(key)) != value.shape:
+            own = live.get(plain_name(key), unset())
+            if key != "updated" and is_set(value) and not nn.parameter.is_lazy(own) and own.shape != value.shape:
                 raise ValueError(f"The saved {key} does not fit this model. Use the model that it was saved with.")
 
     def entries(self) -> State:
@@ -96,7 +97,8 @@ class Teacher(Stateful):
         return {name: value for name, value in self._live().items() if value not in constant}
 
     def _large_buffers(self) -> list[Tensor]:
-        return [buffer for buffer in self.reader.model.buffers() if buffer.dim() > 1 and buffer.numel() >= _LARGE]
+        buffers = (buffer for buffer in self.reader.model.buffers() if not nn.parameter.is_lazy(buffer))
+        return [buffer for buffer in buffers if buffer.dim() > 1 and buffer.numel() >= _LARGE]
 
     def _live(self) -> dict[str, Tensor]:
         tensors = {**dict(self.reader.model.named_parameters()), **saved_buffers(self.reader.model)}

@@ -29,6 +29,7 @@ from .._models import map_tensors, private_rng
 from ..data import LABEL_KEYS, IndexedDataset, model_inputs
 
 _MAX_STREAMED_ROWS = 100_000
+_MOST_CHECKED_ROWS = 2**14  # of a dataset that has to load a row to give its label
 
 
 @dataclass
@@ -90,6 +91,14 @@ class TrustedSet:
 
     def __len__(self) -> int:
         return len(self._order)
+
+    def check(self, classes: int) -> None:
+        """Refuse now a row that would be refused when its turn came."""
+        if self._columns is not None:
+            _split([None, *(labels[self._order] for labels in self._columns[1:])]).check(classes)
+        else:
+            for _ in self.batches(0, _MOST_CHECKED_ROWS, 32, classes):
+                pass
 
     def split(self, count: int) -> tuple["TrustedSet", "TrustedSet"]:
         """The first ``count`` rows of the order, and the rest, which may be none."""
