@@ -11,7 +11,6 @@ __version__ = "0.3.0"
 if TYPE_CHECKING:
     from ._batch import Batch as Batch
     from ._criterion import Criterion as Criterion
-    from .audit import Suspects as Suspects
     from .audit import rank_suspects as rank_suspects
     from .audit import rows_to_verify as rows_to_verify
     from .classifier import NoisyLabelClassifier as NoisyLabelClassifier
@@ -38,15 +37,20 @@ if TYPE_CHECKING:
     from .noise.matrices import pair_flip_matrix as pair_flip_matrix
     from .noise.matrices import uniform_matrix as uniform_matrix
     from .relabel.config import RelabelConfig as RelabelConfig
+    from .summary import Summary as Summary
+    from .suspects import Suspects as Suspects
+    from .suspects import read_verified as read_verified
     from .transition.estimator import TransitionEstimator as TransitionEstimator
     from .transition.estimator import TransitionWarning as TransitionWarning
     from .transition.matrix import check_transition as check_transition
     from .transition.matrix import transition_error as transition_error
+    from .validation import Accuracy as Accuracy
+    from .validation import estimate_accuracy as estimate_accuracy
 
 _MODULES = {
     "_batch": "Batch",
     "_criterion": "Criterion",
-    "audit": "Suspects rank_suspects rows_to_verify",
+    "audit": "rank_suspects rows_to_verify",
     "classifier": "NoisyLabelClassifier",
     "data": "IndexedDataset predict_probs",
     "losses.correction": "ForwardCorrection ImportanceReweight",
@@ -61,8 +65,11 @@ _MODULES = {
     "noise.local": "LocallyConcentratedNoiser",
     "noise.matrices": "class_map_matrix confusion_based_matrix pair_flip_matrix uniform_matrix",
     "relabel.config": "RelabelConfig",
+    "summary": "Summary",
+    "suspects": "Suspects read_verified",
     "transition.estimator": "TransitionEstimator TransitionWarning",
     "transition.matrix": "check_transition transition_error",
+    "validation": "Accuracy estimate_accuracy",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

@@ -79,6 +79,12 @@ def renumbered(true: NDArray[Any], seen: NDArray[Any], classes: NDArray[Any]) ->
     ]
 
 
+def renumbered_corrections(true: NDArray[Any], scored: Scored) -> list[str]:
+    """`renumbered` for rows that may have been verified because they looked wrong. Those agree with the model."""
+    doubts = renumbered(true, scored.given, scored.classes)
+    return doubts if doubts and renumbered(true, scored.probs.argmax(1), scored.classes) else []
+
+
 def _listed(pairs: NDArray[Any], verb: str) -> str:
     return ", ".join(f"{a!r} {verb} {b!r}" for a, b in pairs[:10].tolist()) + " and so on" * (len(pairs) > 10)
 

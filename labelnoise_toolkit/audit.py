@@ -1,85 +1,61 @@
 """Which labels are wrong?"""
 
-import csv
-import os
-import re
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._agreement import memorised, mismatched, warn
-from ._alignment import read_scored
-from ._arrays import UNLABELLED, as_features, as_labels, check_count, is_sparse
+from ._agreement import LEAST_ROWS, memorised, mismatched, renumbered_corrections, warn
+from ._alignment import read_scored, read_trusted
+from ._arrays import UNLABELLED, as_features, as_labels, check_count, encode, is_sparse
+from ._confidence import Opinions, assess, hear
+from ._posterior import fit_noise
 from ._scaling import Narrower
+from .suspects import Suspects as Suspects
 
 _MOST_COLUMNS = 256
-_FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[=+@-])""")
+_BLOCK_ENTRIES = 2**20
 
 
-@dataclass(frozen=True, eq=False)
-class Suspects:
-    """Rows ranked from most to least suspect. Slice it for the top: ``suspects[:100]``.
-
-    Attributes:
-        index: Each row's position in the data.
-        given: Its label.
-        suggested: Its likeliest class. Far down the table this is the given label.
-        confidence: The probability that the given label is wrong.
-    """
-
-    index: NDArray[np.intp]
-    given: NDArray[Any]
-    suggested: NDArray[Any]
-    confidence: NDArray[Any]
-
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def __getitem__(self, rows: Any) -> "Suspects":
-        """A table of some rows, by position, slice or mask."""
-        return Suspects(*(np.atleast_1d(column[rows]) for column in vars(self).values()))
-
-    def __repr__(self) -> str:
-        lines = [f"{'index':>8} {'given':>12} {'suggested':>12} {'confidence':>10}"]
-        lines += [f"{i:>8} {a!r:>12} {b!r:>12} {c:>10.3f}" for i, a, b, c in self[:10]._rows()]
-        return "\n".join(lines + [f"... {len(self):,} rows in all"] * (len(self) > 10))
-
-    def _rows(self) -> Any:
-        return zip(*(column.tolist() for column in vars(self).values()))
-
-    def to_dict(self) -> dict[str, NDArray[Any]]:
-        """The four columns, ready for ``pandas.DataFrame``."""
-        return dict(vars(self))
-
-    def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write the table. A label that a spreadsheet would run as a formula gets a leading apostrophe."""
-        with open(path, "w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-            writer.writerow(vars(self))
-            for row in self._rows():
-                writer.writerow(_FORMULA.sub(r"\1'", cell) if isinstance(cell, str) else cell for cell in row)
-
-
-def rank_suspects(probs: Any, labels: Any, *, classes: Any = None) -> Suspects:
+def rank_suspects(
+    probs: Any, labels: Any, *, classes: Any = None, trusted: Any = None, calibrate: bool = True
+) -> Suspects:
     """Rank every labelled row by the probability that its label is wrong.
 
+    A model of the given labels doubts hard rows as well as wrong ones, so a model of the noise is fitted to tell them
+    apart. It warns if the probabilities look memorised, or seem to belong to other rows or classes.
+
     Args:
-        probs: Class probabilities that have not memorised the labels: soft labels, or cross-validated predictions.
+        probs: Class probabilities that have not memorised the labels, best cross-validated.
         labels: The given labels, numbers or strings. Rows labelled -100 are left out.
         classes: The label of each column. By default a frame's column names or a Categorical's order; failing those,
             numbers are column numbers and strings are sorted.
+        trusted: Verified labels: one a row with None where there is none, or a mapping from position to label. Those
+            drawn at random calibrate the other rows' confidence.
+        calibrate: False if ``probs`` already takes each row's label into account, as soft labels do. The confidence is
+            then 1 less the label's probability, as it also is for fewer than 50 rows.
 
     >>> rank_suspects([[0.9, 0.1], [0.8, 0.2]], ["cat", "dog"])
        index        given    suggested confidence
            1        'dog'        'cat'      0.800
            0        'cat'        'cat'      0.100
     """
+    anchor = probs
     probs, given, names = scored = read_scored(probs, labels, classes)
-    warn(memorised(scored) + mismatched(scored))
+    verified, truth = read_trusted(trusted, labels, anchor)
+    true = np.full(len(given), UNLABELLED)
+    if len(verified):
+        true[verified] = encode(truth, names)[0]
+    warn((memorised(scored) if calibrate else []) + mismatched(scored) + renumbered_corrections(true, scored))
     rows = np.flatnonzero(given != UNLABELLED)
-    return suspects_table(rows, given[rows], probs.argmax(1)[rows], probs[rows, given[rows]], names)
+    own = probs[rows, given[rows]].astype(np.float64)
+    if not calibrate or len(rows) < LEAST_ROWS:
+        return suspects_table(rows, given[rows], probs.argmax(1)[rows], own, names, true=true[rows])
+    model = fit_noise([probs], given)
+    blocks = np.array_split(rows, min(len(rows), probs.size // _BLOCK_ENTRIES + 1))
+    heard = [hear(model.prior([probs[b]]), model.likelihood(given[b]), probs[b], given[b]) for b in blocks]
+    best, wrong, interval = assess(Opinions(*map(np.concatenate, zip(*heard))), given[rows], true[rows])
+    return suspects_table(rows, given[rows], best, 1 - wrong, names, true=true[rows], interval=interval)
 
 
 def rows_to_verify(features: Any, budget: int, *, random_state: int | None = None) -> NDArray[np.intp]:
@@ -110,11 +86,35 @@ def rows_to_verify(features: Any, budget: int, *, random_state: int | None = Non
 
 
 def suspects_table(
-    rows: NDArray[Any], given: NDArray[Any], best: NDArray[Any], own: NDArray[Any], names: NDArray[Any]
+    rows: NDArray[Any],
+    given: NDArray[Any],
+    best: NDArray[Any],
+    own: NDArray[Any],
+    names: NDArray[Any],
+    *,
+    true: NDArray[Any] | None = None,
+    interval: tuple[float, float] | None = None,
 ) -> Suspects:
-    """Sort rows by ``own``, the probability of their given label."""
-    order = np.argsort(own)
-    return Suspects(rows[order], names[given[order]], names[best[order]], (1 - own[order].astype(float)).clip(0))
+    """Sort rows by ``own``, the probability of their given label.
+
+    Args:
+        rows: Each row's position in the data.
+        given: Its class number.
+        best: The class number to suggest.
+        own: NaN for a row that was never assessed, which then gets the other rows' mean.
+        names: The name of each class.
+        true: Its verified class number, or -100.
+        interval: Bounds on the share of wrong labels.
+    """
+    verified = np.zeros(len(rows), bool) if true is None else true != UNLABELLED
+    if true is not None:
+        best, own = np.where(verified, true, best), np.where(verified, true == given, own)
+    assessed = ~np.isnan(own)
+    # Half a row of doubt keeps the mean off 0 and 1.
+    own = np.where(assessed, own, (own[assessed].sum(dtype=np.float64) + 0.5) / (assessed.sum() + 1)).astype(own.dtype)
+    order, best = np.argsort(own), np.where(assessed, best, given)
+    columns = rows[order], names[given[order]], names[best[order]], (1 - own[order].astype(float)).clip(0)
+    return Suspects(*columns, assessed[order], verified[order], interval)
 
 
 def class_names(classes: Any, count: int) -> NDArray[Any]:

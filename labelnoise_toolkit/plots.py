@@ -9,12 +9,13 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ._alignment import has_index
 from ._arrays import as_floats, check_count, to_numpy
 from .audit import Suspects, class_names
 from .noise.feature_dependent import FeatureDependentNoiser
+from .summary import Summary
 from .transition.matrix import check_transition, in_class_order, transition_error
 
 _TEXT: dict[str, Any] = {"parse_math": False}  # class names are text, even with dollar signs in them
@@ -57,6 +58,29 @@ def plot_suspects(suspects: Suspects, images: Any, *, count: int = 16) -> Figure
     titles = [f"#{i}, given {a}\nsuggest {b}" for i, a, b in zip(top.index, top.given, top.suggested)]
     figure = plt.figure(figsize=_size(len(top)), layout="constrained")
     _gallery(figure, images, top.index, titles)
+    return figure
+
+
+def plot_summary(summary: Summary, *, count: int = 12) -> Figure:
+    """The noisiest classes, the commonest confusions, and how many wrong labels a review can expect to find."""
+    figure, (rates, pairs, review) = plt.subplots(1, 3, figsize=(14, 4.2), layout="constrained")
+    classes, confusions = summary.classes[: check_count(count, "count", 1)], summary.confusions[:count]
+    for ax, names, values in (
+        (rates, [str(row.given) for row in classes], [row.rate for row in classes]),
+        (pairs, [f"{row.given} \u2192 {row.suggested}" for row in confusions], [row.wrong for row in confusions]),
+    ):
+        ax.barh(range(len(names)), values)
+        ax.set_yticks(range(len(names)), names, **_TEXT)
+        ax.invert_yaxis()
+    rates.axvspan(*summary.interval, color="grey", alpha=0.2, lw=0, zorder=0)
+    rates.axvline(summary.rate, color="black", lw=1)
+    rates.set(title=f"About {summary.rate:.1%} of the labels are wrong", xlabel="share wrong", ylabel="given label")
+    rates.xaxis.set_major_formatter(PercentFormatter(1))
+    pairs.set(title="Commonest confusions, given \u2192 suggested", xlabel="rows")
+    review.plot(summary.found)
+    review.axvline(len(summary.to_check), color="black", lw=1)
+    review.set(title=f"{len(summary.to_check):,} rows are worth checking", xlabel="rows checked")
+    review.set_ylabel("wrong labels expected")
     return figure
 
 

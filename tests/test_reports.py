@@ -15,7 +15,7 @@ NAMES = ["$\\bad{$", "=SUM(A1)", 'a, "b"\nc']
 
 @pytest.mark.parametrize("hold", [np.array, torch.tensor, pd.DataFrame, np.ndarray.tolist])
 def test_rows_are_ranked_by_doubt_and_unlabelled_ones_left_out(hold):
-    table = pd.DataFrame(lt.rank_suspects(hold(PROBS), hold(np.array([0, 1, -100, 1]))).to_dict())
+    table = pd.DataFrame(lt.rank_suspects(hold(PROBS), hold(np.array([0, 1, -100, 1]))))
     expected = {"index": [1, 3, 0], "given": [1, 1, 0], "suggested": [2, 0, 0], "confidence": [0.9, 0.7, 0.3]}
     pd.testing.assert_frame_equal(table, pd.DataFrame(expected))
 
@@ -75,6 +75,13 @@ def test_the_galleries_show_the_right_rows(plots, shape):
     figure = plots.plot_ambiguity(noiser, torch.utils.data.TensorDataset(images), count=1)
     figure.canvas.draw()
     assert ["flipped" in ax.get_title() for ax in figure.axes] == [False, True]
+
+
+def test_the_summary_is_drawn_with_its_own_figures(plots):
+    summary = lt.rank_suspects(PROBS, [NAMES[c] for c in (0, 1, 2, 1)], classes=NAMES).summary()
+    figure = summary.plot()
+    figure.canvas.draw()
+    assert [bar.get_width() for bar in figure.axes[0].containers[0]] == pytest.approx([0.9, 0.8, 0.3])
 
 
 def test_drift_is_the_mean_change(plots):

@@ -1,0 +1,154 @@
+"""From models' out-of-sample probabilities of the given labels to the probabilities of the true ones."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from scipy.special import softmax
+
+from ._arrays import UNLABELLED
+from .transition.anchors import choose_anchors, count_anchors
+from .transition.matrix import normalise_counts
+
+_MOST_MATRIX_CLASSES = 200  # beyond this, wrong labels are taken to spread evenly, which needs no matrix
+_MOST_ROWS = 20_000
+_MOST_ENTRIES = 2**20
+_OFFSET_PRECISION = 10.0
+_UNEVEN_COST = 2.0  # nats for each nat by which an entry of T departs from an even spread
+
+
+class NoiseModel(NamedTuple):
+    """``P(true | row) = softmax(scores @ weights + offsets)``, and the label is then drawn from a row of ``T``.
+
+    The scores are readings of one or more models' probabilities, its sources. Without ``T``, a label is right with
+    probability ``kept``, and otherwise any other class.
+    """
+
+    weights: NDArray[np.float64]
+    offsets: NDArray[np.float64]
+    flips: NDArray[np.float64] | None
+    kept: float
+    T: NDArray[np.float64] | None
+
+    def prior(self, sources: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
+        """The probability of each true class, before the row's label is seen."""
+        return softmax(np.tensordot(self.weights, _scores(sources, self.flips), 1) + self.offsets, 1)
+
+    def likelihood(self, given: NDArray[Any]) -> NDArray[np.float64]:
+        """The probability of each row's label, were its class each column in turn."""
+        if self.T is not None:
+            return self.T.T[given]
+        classes = len(self.offsets)
+        return np.where(given[:, None] == np.arange(classes), self.kept, (1 - self.kept) / (classes - 1))
+
+
+def _steady_flips(probs: NDArray[Any], given: NDArray[Any]) -> NDArray[np.float64] | None:
+    """The rates at which classes take another's label throughout, and not only where they border on it.
+
+    A calibrated model of the labels fits them as well with such flips as without, so no likelihood can find them.
+    Only those that stand out from an even spread are given.
+    """
+    classes = probs.shape[1]
+    if classes > _MOST_MATRIX_CLASSES:
+        return None
+    counts = count_anchors(choose_anchors(probs, given), given)
+    rough, off_diagonal = normalise_counts(counts), ~np.eye(classes, dtype=bool)
+    member, flips = _unmix(probs, rough).argmax(1), np.zeros((classes, classes))
+    even = np.sort(rough[off_diagonal].reshape(classes, -1))[:, classes // 2 - 1, None] * (classes > 2)
+    least_rates = rough - 2 * np.sqrt(rough * (1 - rough) / (counts.sum(1, keepdims=True) + 1))
+    for true, label in np.argwhere(off_diagonal & (least_rates > even + 0.08)):
+        rows = np.flatnonzero(member == true)
+        order = np.random.default_rng(0).permutation(rows)  # so that ties do not go by position
+        labels = given[order[np.argsort(probs[order, label] / (probs[order, true] + 1e-9), kind="stable")]]
+        flipped = labels[(labels == true) | (labels == label)] == label
+        if len(farthest := flipped[: len(flipped) // 3]) < 20:
+            continue
+        least = farthest.mean() - farthest.std() / np.sqrt(len(farthest))
+        if least > 0.5 * flipped.mean():
+            flips[true, label] = 0.95 * rough[true, label]
+    return flips * (0.5 / flips.sum(1, keepdims=True).clip(0.5))
+
+
+def _even_noise(probs: NDArray[Any], given: NDArray[Any]) -> float:
+    """The share of labels that are spread over all other classes, as shown by those in a row's least likely classes.
+
+    It is 0 unless they are nearly as common in the surest rows as in the next, which hard rows alone would not cause.
+    """
+    rows, classes = probs.shape
+    own = probs[np.arange(rows), given, None]
+    unlikely = ((classes // 2 - (probs < own).sum(1)) / (probs == own).sum(1)).clip(0, 1)  # ties share their places
+    surest, next_surest, _ = np.array_split(unlikely[np.argsort(-probs.max(1))], 3)
+    least = surest.mean() - surest.std() / np.sqrt(len(surest))
+    if classes < 3 or least < 0.6 * next_surest.mean():
+        return 0
+    return min(least * (classes - 1) / (classes // 2), 0.95 * (1 - 1 / classes))
+
+
+def _unmix(probs: NDArray[Any], T: NDArray[Any]) -> NDArray[Any]:
+    """The mixture of the rows of ``T`` that makes each row of ``probs``. It is rough, and may be negative."""
+    return probs @ np.linalg.solve(T.T @ T + 0.01 * np.eye(len(T)), T.T)
+
+
+def _scores(sources: Sequence[NDArray[Any]], flips: NDArray[Any] | None) -> NDArray[np.float64]:
+    """Each source's logarithm, and the first with its flips undone, so that their sum can bend as well as sharpen."""
+    unmixed = sources[0] if flips is None else _unmix(sources[0], flips + np.diag(1 - flips.sum(1)))
+    scores = np.stack([*(np.log(probs.clip(1e-9), dtype=np.float64) for probs in sources), 3 * unmixed])
+    return scores - scores.mean(2, keepdims=True)
+
+
+def fit_noise(
+    sources: Sequence[NDArray[Any]], given: NDArray[Any], row_weights: NDArray[Any] | None = None
+) -> NoiseModel:
+    """The likeliest model of the labels, under weak priors, whose ``T`` holds the first source's steady flips."""
+    classes, sample = sources[0].shape[1], np.flatnonzero(given != UNLABELLED)
+    rows = min(len(sample), _MOST_ROWS, max(_MOST_ENTRIES // classes, 200))
+    sample = np.sort(np.random.default_rng(0).choice(sample, rows, replace=False))
+    sources, given = [probs[sample] for probs in sources], given[sample]
+    counts = np.ones((rows, 1)) if row_weights is None else row_weights[sample, None] / row_weights[sample].mean()
+    flips, usual = _steady_flips(sources[0], given), np.log(classes) + 2
+    scores = _scores(sources, flips).reshape(len(sources) + 1, -1)
+    spread = scores.std(1) + 0.01  # on one scale, L-BFGS converges in a few dozen steps
+    scores /= spread[:, None]
+    floor = np.zeros((0, 0)) if flips is None else flips
+    room, cuts = 1 - floor.sum(1, keepdims=True), np.cumsum([len(scores), classes, 1])
+
+    def build(point: NDArray[Any]) -> NoiseModel:
+        weights, offsets, (odds,), uneven = np.split(point, cuts)
+        kept = 1 / (1 + (classes - 1) * np.exp(-odds))
+        if flips is None:
+            return NoiseModel(weights, offsets, None, kept, None)
+        free = softmax(uneven.reshape(classes, classes) + odds * np.eye(classes), 1)
+        return NoiseModel(weights, offsets, flips, kept, floor + room * free)
+
+    def cost(point: NDArray[Any]) -> tuple[float, NDArray[Any]]:
+        model, (weights, offsets, odds, uneven) = build(point), np.split(point, cuts)
+        prior = softmax((weights @ scores).reshape(rows, classes) + offsets, 1)
+        joint = prior * model.likelihood(given) + 1e-300
+        evidence = joint.sum(1, keepdims=True)
+        posterior = joint * (counts / evidence)
+        residual = prior * counts - posterior
+        if model.T is None:
+            by_odds, by_entry = counts.sum() * model.kept - posterior[np.arange(rows), given].sum(), np.zeros(0)
+        else:
+            found = np.stack([np.bincount(given, column, classes) for column in posterior.T])
+            found *= (model.T - floor) / model.T.clip(1e-300)
+            by_entry = found.sum(1, keepdims=True) * (model.T - floor) / room - found
+            by_odds = np.trace(by_entry)
+        size = np.sqrt(uneven**2 + 0.01)
+        penalty = (0.1 * weights @ weights + _OFFSET_PRECISION * offsets @ offsets + 0.05 * (odds[0] - usual) ** 2) / 2
+        gradient = [
+            scores @ residual.ravel() + 0.1 * weights,
+            residual.sum(0) + _OFFSET_PRECISION * offsets,
+            by_odds + 0.05 * (odds - usual),
+            by_entry.ravel() + _UNEVEN_COST * uneven / size,
+        ]
+        return penalty + _UNEVEN_COST * size.sum() - (counts * np.log(evidence)).sum(), np.concatenate(gradient)
+
+    start = np.concatenate([1.5 * spread / len(scores), np.zeros(classes), [usual - 1], np.zeros(floor.size)])
+    bounds: list[Any] = [(0 if place < len(sources) else None, None) for place in range(len(start))]
+    if (even := _even_noise(sources[0], given)) > 0:
+        bounds[cuts[1]] = None, np.log((1 - even) * (classes - 1) / even)
+    model = build(minimize(cost, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": 60}).x)
+    return model._replace(weights=model.weights / spread)
