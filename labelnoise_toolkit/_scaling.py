@@ -4,38 +4,54 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from ._arrays import is_sparse, to_numpy
 
 _MOST_DEVIATIONS = 10
+_MOST_FILLED = 0.25
 _MOST_ROWS = 20_000
 _MOST_COLUMNS = 20_000
 
 
 class Standardiser:
-    """Learns each column's centre and scale. A sparse matrix loses its empty columns, and is not centred."""
+    """Learns each column's centre and scale. A sparse matrix loses its empty columns, and keeps most of its zeros.
+
+    In a matrix that is mostly zeros, a rare word or category must stay small, or a model would memorise it. There a
+    rare column is scaled by its range, and rows of unit length, as TF-IDF makes, are taken to be scaled already.
+    """
 
     def __init__(self, x: Any) -> None:
         self.columns = used_columns(x) if is_sparse(x) else None
-        if self.columns is None:
-            self.mean, spread = x.mean(0, dtype=np.float64), x.std(0, dtype=np.float64)
+        x = self._select(x)
+        self.mean, filled, lengths = x.mean(0), (x != 0).mean(0), (x * x).sum(1)
+        span = (to_numpy(x.max(0)) - to_numpy(x.min(0))).ravel()
+        if is_sparse(x):
+            self.mean = np.where(filled > 0.5, self.mean, 0)
+        centred = self._centre(x)
+        spread = np.sqrt((centred * centred).mean(0))
+        if filled.mean() > _MOST_FILLED:
+            scale = np.maximum(spread, span / _MOST_DEVIATIONS)
+        elif np.allclose(lengths[lengths > 0], 1, atol=1e-3):
+            scale = np.ones_like(span)
         else:
-            from sklearn.utils.sparsefuncs import mean_variance_axis
-
-            x = select_columns(x, self.columns).astype(np.float64)
-            spread = np.sqrt(mean_variance_axis(x, 0)[1])
-        span = (to_numpy(x.max(0)).astype(np.float64) - to_numpy(x.min(0))).ravel()
-        # The floor keeps a column that is nearly always the same, such as a rare word, from being blown up.
-        self.scale = np.where(span > 0, np.maximum(spread, span / _MOST_DEVIATIONS), np.inf)
+            scale = np.where(filled > 0.5, 2 * spread, span)
+        self.scale = np.where(span > 0, scale, np.inf)
 
     def __call__(self, x: Any) -> Any:
-        if self.columns is None:
-            return (to_numpy(x) - self.mean) / self.scale
-        from scipy.sparse import csr_array
-
-        x = select_columns(csr_array(x), self.columns).astype(np.float64)
+        x = self._centre(self._select(x))
+        if not is_sparse(x):
+            return x / self.scale
         x.data /= self.scale[x.indices]
         return x
+
+    def _select(self, x: Any) -> Any:
+        if self.columns is None:
+            return to_numpy(x).astype(np.float64, copy=False)
+        return select_columns(csr_array(x), self.columns).astype(np.float64)
+
+    def _centre(self, x: Any) -> Any:
+        return x - csr_array(np.ones((x.shape[0], 1))) @ csr_array(self.mean[None]) if is_sparse(x) else x - self.mean
 
 
 class Narrower:
