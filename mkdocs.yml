@@ -2,6 +2,7 @@ site_name: labelnoise_toolkit
 theme: readthedocs
 nav:
   - Choosing a method: index.md
+  - Cleaning a dataset: cleaning.md
   - Loops and frameworks: loops.md
   - Noise injection: noise.md
   - Methods: methods.md

@@ -73,6 +73,23 @@ def test_the_text_example_reads_a_table_with_gaps(tmp_path, monkeypatch, capsys)
     assert run("text_trainer", monkeypatch, capsys, *arguments) == [100]
 
 
+def test_the_cleaning_example_waits_for_answers_and_then_uses_them(tmp_path, monkeypatch, capsys):
+    pd, rng = pytest.importorskip("pandas"), np.random.default_rng(0)
+    monkeypatch.setattr("labelnoise_toolkit._members._LEAST_STEPS", 20)
+    true, names = rng.integers(2, size=400), np.array(["ant", "bee"])
+    table = pd.DataFrame({"text": [f"{name} w{row % 50}" for row, name in enumerate(names[true])]})
+    table = table.assign(noisy_label=names[true ^ (rng.random(400) < 0.2)], clean_label=names[true])
+    table.assign(split=np.where(table.index < 50, "test", "train")).to_csv(tmp_path / "table.csv", index=False)
+    arguments = tmp_path / "table.csv", "--out", tmp_path, "--rounds", 2, "--budget", 25
+    with pytest.raises(SystemExit, match="Fill in"):
+        run("clean_texts", monkeypatch, capsys, *arguments)
+    sheet = pd.read_csv(tmp_path / "round1.csv")
+    sheet.assign(true_label=sheet.text.str[:3]).to_csv(tmp_path / "round1.csv", sep=";", index=False)
+    assert run("clean_texts", monkeypatch, capsys, *arguments, "--simulate")[-1] == 100
+    cleaned = pd.read_csv(tmp_path / "cleaned.csv")
+    assert (cleaned.given != cleaned.text.str[:3]).sum() - (cleaned.label != cleaned.text.str[:3]).sum() >= 25
+
+
 def test_a_download_is_kept_only_with_the_right_checksum(tmp_path):
     (tmp_path / "file.gz").write_bytes(b"content")
     url = (tmp_path / "file.gz").as_uri()
