@@ -43,7 +43,7 @@ CHANGES: dict[int, list[dict[str, Any]]] = {
         {"calibration_rows": 8},
         {"trusted_weight": 0},
     ],
-    2: [{}, {"label_discount": 0}],
+    2: [{}, {"bias_scale": 1000}],
 }
 
 

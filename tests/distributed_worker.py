@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 
 import labelnoise_toolkit as lt
 from labelnoise_toolkit.meta import teacher
-from labelnoise_toolkit.relabel import trusted_rows
+from labelnoise_toolkit.relabel import kernel
 
 STEPS, BATCH = 20, 128
 
@@ -96,7 +96,7 @@ def revise(rows):
 def main():
     kinds = [kind for kind in ALL if kind not in PUBLISHED]
     alone = {kind: run_alone(kind) for kind in kinds}
-    with patch.object(teacher, "is_sharded"), patch.object(trusted_rows, "is_sharded"):  # a mock's answer is true
+    with patch.object(teacher, "is_sharded"), patch.object(kernel, "is_sharded"):  # a mock's answer is true
         alone_as_if_sharded = {kind: run_alone(kind) for kind in DEFAULTS}
     slack_alone = revise(slice(None))
     dist.init_process_group("gloo")
@@ -120,6 +120,8 @@ def main():
     for how, option in [("plain", "find_unused_parameters"), ("reentrant checkpoint", "static_graph")]:
         model = run("bank", Wrapped(how), partial(wraps[0], **{option: True}), lambda step: BATCH // 2)[0]
         assert_ranks_agree(model)
+    with pytest.raises(ValueError, match="FSDP"):
+        run("lookahead bank", mlp(), sharded, lambda step: BATCH // 2)
     with pytest.raises(ValueError, match="one process"):
         setup("published bank")
     dist.barrier()

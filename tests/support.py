@@ -11,7 +11,9 @@ import labelnoise_toolkit as lt
 T3 = torch.tensor([[0.7, 0.2, 0.1], [0.0, 0.6, 0.4], [0.05, 0.15, 0.8]], dtype=torch.float64)  # not doubly stochastic
 DEFAULTS = ["bank", "net"]
 PUBLISHED = ["published bank", "published net"]
-META = DEFAULTS + PUBLISHED
+LOOKAHEAD = ["lookahead bank", "lookahead net"]
+RELABELLERS = DEFAULTS + LOOKAHEAD
+META = RELABELLERS + PUBLISHED
 ALL = ["forward", "reweight", "revision", "gce", "sce", "bootstrap", "elr", *META]
 
 
@@ -47,6 +49,8 @@ def build(kind, model, trusted, labels, warmup_steps=2, **options):
         "elr": lambda: lt.ELR(len(labels), **options),
         "bank": lambda: lt.SoftLabelBank(model, trusted, labels, **meta),
         "net": lambda: lt.MetaLabelNet(model, trusted, **meta),
+        "lookahead bank": lambda: lt.SoftLabelBank(model, trusted, labels, steering="lookahead", **meta),
+        "lookahead net": lambda: lt.MetaLabelNet(model, trusted, steering="lookahead", **meta),
         "published bank": lambda: lt.SoftLabelBank.as_published(model, trusted, labels, **meta),
         "published net": lambda: lt.MetaLabelNet.as_published(model, trusted, **meta),
     }[kind]()

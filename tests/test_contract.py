@@ -12,7 +12,21 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import ALL, DEFAULTS, META, assert_same, build, mlp, noisy_blobs, opened, plain, setup, snapshot, train
+from support import (
+    ALL,
+    DEFAULTS,
+    META,
+    RELABELLERS,
+    assert_same,
+    build,
+    mlp,
+    noisy_blobs,
+    opened,
+    plain,
+    setup,
+    snapshot,
+    train,
+)
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
@@ -61,14 +75,14 @@ def test_a_call_changes_nothing_of_the_users(kind):
 
 @pytest.mark.parametrize("kind", META)
 def test_warm_up_is_plain_training(kind):
-    options = {"config": lt.RelabelConfig(held_out_share=0)} if kind in DEFAULTS else {}
+    options = {"config": lt.RelabelConfig(held_out_share=0)} if kind in RELABELLERS else {}
     model, criterion, x, y = setup(kind, stochastic(), warmup_steps=12, **options)
     before = snapshot(criterion)
     train(model, criterion, x, y, 12)
     twin = stochastic()
     train(twin, plain, x, y, 12)
     assert_same(model.state_dict(), twin.state_dict(), 1e-6)
-    if kind not in DEFAULTS:  # those measure from the start
+    if kind not in RELABELLERS:  # those measure from the start
         assert_same({**before, "step": torch.tensor(12), "classes": torch.tensor(3)}, criterion.state_dict())
 
 

@@ -199,4 +199,4 @@ def test_trainer_with_one_logit(family, tmp_path):
     logits, labels = torch.tensor(result.predictions[:, 0]), torch.tensor(result.label_ids).float()
     expected = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels).item()
     assert result.metrics["test_loss"] == pytest.approx(expected, rel=1e-5)
-    assert trainer.criterion.method.process.points.shape == (80, 16)
+    assert trainer.criterion.method.steering.process.points.shape == (80, 16)

@@ -19,6 +19,8 @@ from labelnoise_toolkit._rows import Storage
 from labelnoise_toolkit.meta.features import FeatureReader
 from labelnoise_toolkit.meta.teacher import Teacher
 from labelnoise_toolkit.meta.values import Clock
+from labelnoise_toolkit.relabel.anchors import read_rows
+from labelnoise_toolkit.relabel.bias import LabelBias
 from labelnoise_toolkit.relabel.gate import Gate
 from labelnoise_toolkit.relabel.gaussian_process import GaussianProcess, Prediction
 from labelnoise_toolkit.relabel.memorisation import Memorisation, fingerprints
@@ -102,6 +104,37 @@ def test_hard_clean_labels_are_not_taken_for_noise():
     assert noise.disagreement > 0.12 and noise.columns.diagonal().exp().min() > 0.98
 
 
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_a_weak_models_errors_are_not_taken_for_noise_but_noise_is(rate):
+    scores, noise = 1.7 * normal(4000, 10), ClassNoise(0.35)
+    labels = lt.UniformNoiser(rate, 0).corrupt(draw(scores.softmax(1)))
+    noise.fit(scores, labels)
+    found = 1 - noise.matrix(10).diagonal().mean()
+    assert noise.disagreement > 0.45 and (found > rate if rate else found < noise.disagreement / 3)
+
+
+def test_the_floor_is_how_often_a_label_names_a_ruled_out_class():
+    scores, labels = 3 * normal(400, 6), torch.arange(400) % 6
+    log_probs = log_softmax(scores.numpy(), 1)
+    ruled_out = log_probs.argsort(0).argsort(0) < 100
+    assert read_rows(scores, labels).floor == pytest.approx(4 * ruled_out[range(400), labels].mean())
+
+
+@pytest.mark.parametrize(("labels_follow", "gain"), [("model", 1.0), ("model", 0.01), ("model", -1.0), ("pool", 1.0)])
+def test_labels_lose_weight_only_if_they_resist_evidence_that_true_classes_favour(labels_follow, gain):
+    alone, part, held_out = normal(900, 3), LabelBias(0.5, 1.0), torch.arange(900) % 3 > 0
+    pooled = alone + normal(900, 3, seed=1)
+    likelihood = T3.T[draw(T3[draw({"model": alone, "pool": pooled}[labels_follow].softmax(1))], 1)]
+    part.update(torch.tensor(gain))
+    part.observe(alone, pooled, likelihood.log(), held_out)
+    part.update(torch.tensor(9.0))
+    before, after = ((scores.softmax(1) * likelihood).sum(1)[held_out].numpy() for scores in (alone, pooled))
+    losses = np.log(before / after)
+    bias = max(min((losses.sum() - np.linalg.norm(losses)) / 600, gain), 0)
+    assert part.label_weight.item() == pytest.approx(math.exp(-bias / 0.5), rel=1e-5)
+    assert (part.label_weight < 1) == (labels_follow == "model" and gain > 0)
+
+
 def test_the_noise_model_recovers_t_from_anchors_and_gives_its_columns():
     true, noise = torch.arange(30_000) % 3, ClassNoise(0.5)
     labels, scores = draw(T3[true]), 4 * F.one_hot(true) + normal(30_000, 3)
@@ -172,7 +205,7 @@ def test_trusted_rows_gain_only_if_they_know_more_than_the_model_whatever_their_
     model, extra, pool = normal(2000, 3), normal(2000, 3, seed=1), Pool()
     true = F.one_hot(draw((model + 2 * useful * extra + torch.tensor([1, 0, 0])).softmax(1))).double()
     rows = Calibration(true, model, Prediction(extra, 0 * extra), None)
-    gain, _ = pool.fit_to_trusted(rows, torch.full((3,), 1 / 3).double(), 1.0)
+    gain, *_ = pool.fit_to_trusted(rows, torch.full((3,), 1 / 3).double(), 1.0)
     assert gain > 0.2 if useful else gain < 0.005
     assert pool.named_weights.shared == pytest.approx(2 * useful, abs=0.4)
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from support import DEFAULTS, accuracy, blobs, build, mlp, plain, train
+from support import DEFAULTS, LOOKAHEAD, accuracy, blobs, build, mlp, plain, train
 from torch.utils.data import TensorDataset
 
 import labelnoise_toolkit as lt
@@ -57,6 +57,13 @@ def run(kind, columns, seed=0, **changes):
 @pytest.mark.parametrize("columns", [0, 2, 3], ids=["untrusted", "x,y", "x,y,given"])
 @pytest.mark.parametrize("case", CASES)
 def test_no_more_than_a_point_under_plain_training(kind, columns, case):
+    assert run(kind, columns, **CASES[case]) >= run("plain", 0, **CASES[case]) - 1
+
+
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler")
+@pytest.mark.parametrize(("kind", "columns"), list(zip(LOOKAHEAD, [2, 3])))
+@pytest.mark.parametrize("case", CASES)
+def test_nor_is_the_look_ahead(kind, columns, case):
     assert run(kind, columns, **CASES[case]) >= run("plain", 0, **CASES[case]) - 1
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import DEFAULTS, META, assert_same, blobs, build, mlp, noisy_blobs, snapshot, train
+from support import DEFAULTS, PUBLISHED, RELABELLERS, assert_same, blobs, build, mlp, noisy_blobs, snapshot, train
 from torch.nn import functional as F
 
 X, _, TRUSTED = noisy_blobs(trusted=48)
@@ -26,7 +26,10 @@ def load(version, kind):
 
 
 @pytest.mark.parametrize(
-    ("version", "kind"), [*((1, k) for k in ["revision", "elr", *META]), *((v, k) for v in (2, 3) for k in DEFAULTS)]
+    ("version", "kind"),
+    [(1, k) for k in ["revision", "elr", *DEFAULTS, *PUBLISHED]]
+    + [(2, k) for k in DEFAULTS]
+    + [(3, k) for k in RELABELLERS],
 )
 def test_training_goes_on_and_the_state_saves_in_todays_format(version, kind):
     model, criterion, y, _ = load(version, kind)
@@ -93,10 +96,10 @@ def test_old_state_with_an_entry_missing_is_refused_and_changes_nothing():
     assert_same(before, criterion.state_dict())
 
 
-@pytest.mark.parametrize("kind", DEFAULTS)
+@pytest.mark.parametrize("kind", RELABELLERS)
 def test_format_3_loads_unchanged(kind):
     _, criterion, _, saved = load(3, kind)
-    assert_same({key: value for key, value in criterion.state_dict().items() if key != "layout"}, saved)
+    assert_same(criterion.state_dict(), saved)
 
 
 @pytest.mark.parametrize(

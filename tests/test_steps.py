@@ -99,7 +99,7 @@ def test_the_rows_that_weigh_the_evidence_are_never_trained_on():
     for _ in range(40):
         term = criterion.targets(model(x[:32]), y[:32], inputs=x[:32]).trusted
         seen |= set() if term is None else set(term.rows.inputs[:, 0].tolist())
-    calibration = criterion.method.trusted.calibration.take(0, 96).inputs[:, 0].tolist()
+    calibration = criterion.method.steering.calibration.take(0, 96).inputs[:, 0].tolist()
     assert len(seen) == 32 and len(calibration) == 64 and seen.isdisjoint(calibration)
 
 

@@ -3,19 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._arrays import UNLABELLED, check_positive
+from .._arrays import check_positive
 from .._batch import Batch, check_range
 from .._criterion import Reduction
 from .._rows import RowTable, Storage
 from .._state import State
-from ..audit import Suspects, class_names, suspects_table
+from ..audit import Suspects, class_names
+from ..relabel.choice import SteeringName, relabeller
 from ..relabel.config import RelabelConfig
-from ..relabel.relabeller import Relabeller
-from .criterion import MetaCriterion
+from .criterion import MetaCriterion, refuse_relabel_options
 from .given import GivenLabels
 from .trusted import TrustedSource
 
@@ -28,8 +27,8 @@ class SoftLabelBank(MetaCriterion):
     """Train on each row's posterior over its true class, as far as correcting is measured to help.
 
     Call it as ``criterion(model(x), y, inputs=x, index=i)``, with ``i`` from `IndexedDataset`. The bank keeps the
-    model's opinion of every row, averaged over its visits. This default takes no meta-gradient step; `as_published`
-    is MSLG, which does.
+    model's opinion of every row, averaged over its visits. By default it takes no meta-gradient step. With
+    ``steering="lookahead"`` it takes MSLG's, on this stable base; `as_published` is MSLG as the thesis has it.
 
     Args:
         model: The model that you train. It is never changed. With trusted rows, an average of its weights is kept.
@@ -38,6 +37,10 @@ class SoftLabelBank(MetaCriterion):
             ``"given"``. Inputs must be as the model takes them.
         labels: The given class number of every training row, in the dataset's order; -100 for none.
         warmup_steps: Training calls at the start in which no label is corrected. None are needed.
+        steering: How trusted rows act. ``"kernel"`` is a Gaussian process on the model's features, and also trains on
+            some of them. ``"lookahead"`` is the thesis's meta-gradient alone, which moves each row's label.
+        optimizer: For the look-ahead: your SGD, Adam or AdamW, whose step ``higher`` then unrolls.
+        every: For the look-ahead: the steps between trusted gradients, 8 by default.
         config: The method's constants.
         head: The layer whose input is the feature vector, or its name. By default, the one that made the logits.
         bank_device: Where the bank lives. By default with the logits; ``"cpu"`` saves device memory.
@@ -52,6 +55,9 @@ class SoftLabelBank(MetaCriterion):
         labels: Any,
         *,
         warmup_steps: int = 0,
+        steering: SteeringName = "kernel",
+        optimizer: torch.optim.Optimizer | None = None,
+        every: int | None = None,
         config: RelabelConfig | None = None,
         head: str | nn.Module | None = None,
         bank_device: str | torch.device | None = None,
@@ -63,7 +69,7 @@ class SoftLabelBank(MetaCriterion):
         self._check_size(self.labels.least_classes)
         device = None if bank_device is None else torch.device(bank_device)
         self._storage = Storage(len(self.labels), device, min(_FULL_PRECISION_GIB, self.max_gib) * _GIB)
-        self._use(Relabeller(self._reader, self._trusted, config or RelabelConfig(), self._storage))
+        self._use(relabeller(self._reader, self._trusted, self._storage, config, steering, optimizer, every))
 
     @classmethod
     def as_published(
@@ -77,6 +83,7 @@ class SoftLabelBank(MetaCriterion):
         beta: float = 4000.0,
         K: float = 10.0,
         optimizer: torch.optim.Optimizer | None = None,
+        every: int = 1,
         **options: Any,
     ) -> "SoftLabelBank":
         """MSLG, the thesis's Algorithm 2, with its CIFAR-10 settings. It is slow, and can collapse at other settings.
@@ -90,13 +97,15 @@ class SoftLabelBank(MetaCriterion):
             beta: The learning rate of the label logits. A row's step is proportional to ``1 / (batch * classes)``.
             K: The starting logit of the given label.
             optimizer: Your SGD, Adam or AdamW, to look ahead with its settings and state in place of ``alpha``.
-            **options: The plain constructor's other keywords.
+            every: The steps between look-aheads.
+            **options: The plain constructor's other keywords, but for ``steering`` and ``config``.
         """
         from ..published.mslg import MSLG  # only this path imports higher
         from ..published.step import LookAhead
 
+        refuse_relabel_options(options)
         criterion = cls(model, trusted, labels, warmup_steps=warmup_steps, **options)
-        look_ahead = LookAhead(criterion._reader.model, criterion._trusted, alpha, optimizer)
+        look_ahead = LookAhead(criterion._reader.model, criterion._trusted, alpha, optimizer, every)
         criterion._use(MSLG(look_ahead, RowTable(criterion._storage), beta, K))
         return criterion
 
@@ -106,15 +115,19 @@ class SoftLabelBank(MetaCriterion):
         return torch.cat([probs.to(self._storage.device or probs.device) for probs, _ in self._blocks()])
 
     def suspects(self, *, classes: Any = None) -> Suspects:
-        """Every labelled row, most suspect first. ``classes`` names the classes in the table."""
+        """Every labelled row that has not been verified, most suspect first. ``classes`` names the classes.
+
+        A row that training has yet to reach comes last, and its confidence is NaN.
+        """
         self._require_learning()
-        names, labels = class_names(classes, self._classes), self.labels.values.cpu().numpy()
+        names, labels = class_names(classes, self._classes), self.labels
         parts = [
             (probs.argmax(1), probs.gather(1, given.clamp(min=0)[:, None])[:, 0]) for probs, given in self._blocks()
         ]
-        rows = np.flatnonzero(labels != UNLABELLED)
-        suggested, support = (torch.cat(column).cpu().numpy()[rows] for column in zip(*parts))
-        return suspects_table(rows, labels[rows], suggested, support, names)
+        index = torch.arange(len(labels), device=self.labels.values.device)
+        suggested, support = (torch.cat(column) for column in zip(*parts))
+        support = support.where(self.method.has_seen(index), torch.nan)
+        return self._table(index, self.labels.values, suggested, support, names)
 
     def _blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Soft and given labels."""
@@ -122,7 +135,11 @@ class SoftLabelBank(MetaCriterion):
         stored = next(part.values for part in self.modules() if isinstance(part, RowTable))
         like = labels.new_empty(0, classes, dtype=torch.promote_types(stored.dtype, torch.float32))
         for index in torch.arange(len(labels), device=labels.device).split(_BLOCK_ENTRIES // classes + 1):
-            yield self.method.label_rows(index, labels[index], like), labels[index]
+            probs = self.method.label_rows(index, labels[index], like)
+            yield self.verified.overrule(index, probs), labels[index]
+
+    def _row_count(self) -> int:
+        return len(self.labels)
 
     def _family(self) -> str:
         return "SoftLabelBank"

@@ -5,22 +5,27 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from .._arrays import check_count
-from .._batch import Batch
+from .._arrays import UNLABELLED, check_count
+from .._batch import Batch, check_range
 from .._compat import unwrap
 from .._criterion import Criterion, Reduction, full_precision, nothing_to_do
 from .._models import class_logits
 from .._state import State
-from ..relabel.trusted_rows import MOST_READ, trusted_loss
+from ..audit import Suspects, suspects_table
+from ..relabel.kernel import trusted_loss
+from ..relabel.steering import MOST_READ
 from .features import FeatureReader
 from .method import Method
 from .numbering import NumberingCheck
 from .rehearsal import try_trusted
 from .trusted import TrustedSet, TrustedSource
 from .values import Clock, Examples, Targets, Units, plain_targets
+from .verified import Verified
 
 
 class MetaCriterion(Criterion):
@@ -50,7 +55,7 @@ class MetaCriterion(Criterion):
         self._reader = FeatureReader(unwrap(model), head)  # not a module, so the model is not a child
         self._numbering = None if self._trusted is None else NumberingCheck(self._trusted, self._reader)
         self._spans_devices = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
-        self._ready = False
+        self.verified, self._ready = Verified(), False
 
     @torch.compiler.disable
     def targets(self, logits: Any, target: Tensor, inputs: Any = None, index: Any = None) -> Targets:
@@ -79,6 +84,27 @@ class MetaCriterion(Criterion):
         loss = trusted_loss(targets.trusted, self._reader)
         return loss * targets.count if self.reduction == "sum" else loss
 
+    def verify(self, index: Any, true: Any) -> None:
+        """Record the true classes of some training rows. They are trained on those, and leave the suspects.
+
+        Go on passing the given labels in calls. The noise is still measured on all rows alike, so it does not matter
+        how these were picked.
+
+        Args:
+            index: The rows' positions, as passed in ``index=``.
+            true: Their class numbers. For a row whose label was right, that is the label.
+        """
+        self.verified.add(index, true, self._row_count(), self._classes)
+
+    @property
+    def transition_matrix(self) -> NDArray[np.float64]:
+        """The current estimate of ``T[i, j] = P(label j | true class i)``."""
+        self._require_learning()
+        matrix = self.method.transition_matrix(self._classes)
+        if matrix is None:
+            raise ValueError("This criterion has no noise model yet, or is as_published. Use TransitionEstimator.")
+        return matrix.cpu().double().numpy()
+
     def metrics(self) -> dict[str, float]:
         return {**super().metrics(), "warming_up": float(self.step < self.warmup_steps), **self.method.metrics()}
 
@@ -103,6 +129,8 @@ class MetaCriterion(Criterion):
         examples = Examples(batch.inputs, self._index(batch))
         if batch.inputs is None and self.method.runs_model:
             raise ValueError(f"{type(self).__name__} needs what the model was called with. Pass inputs=x.")
+        if self.verified and examples.index is None:
+            raise ValueError("Some rows have been verified, and only their numbers tell which. Pass index=i.")
         self._reader.autocast = batch.autocast
         with full_precision(batch.logits):
             if not self._ready:
@@ -111,14 +139,26 @@ class MetaCriterion(Criterion):
             if self._numbering is not None:
                 self._numbering.observe(examples, batch.logits, batch.target, self.step)
             targets = self.method.learn(examples, units, Clock(self.step, self.warmup_steps))
+            if self.verified and examples.index is not None:
+                targets = self.verified.targets(examples.index, targets)
         self._count(batch)
         return replace(targets, trusted=None) if self._spans_devices else targets
 
     def _index(self, batch: Batch) -> Tensor | None:
         raise NotImplementedError
 
+    def _row_count(self) -> int | None:
+        return None
+
+    def _table(self, index: Tensor, given: Tensor, best: Tensor, own: Tensor, names: NDArray[Any]) -> Suspects:
+        """``own`` is the probability of each row's given label."""
+        listed = (given != UNLABELLED) & (self.verified.classes_of(index) == UNLABELLED)
+        rows, labels, suggested, support = (column[listed].cpu().numpy() for column in (index, given, best, own))
+        return suspects_table(rows, labels, suggested, support, names)
+
     def _check_setup(self, batch: Batch) -> None:
         """Fail on the first call, not after the warm-up, if the inputs or the trusted rows do not suit the model."""
+        check_range(self.verified.true, batch.logits.shape[1], "The verified classes")
         if not self.method.runs_model:
             return
         made = self._reader.read(batch.inputs).logits
@@ -147,7 +187,13 @@ class MetaCriterion(Criterion):
 
     def _migrate(self, old: State) -> State:
         entries = self._unlearned | self.method.migrated(old)
-        return {"trusted_rows": old["trusted_count"], **{f"method.{key}": value for key, value in entries.items()}}
+        new = {f"verified.{key}": value for key, value in Verified().entries().items()}
+        return new | {"trusted_rows": old["trusted_count"]} | {f"method.{key}": value for key, value in entries.items()}
+
+
+def refuse_relabel_options(options: dict[str, Any]) -> None:
+    if found := sorted(options.keys() & {"steering", "config"}):
+        raise TypeError(f"as_published does not take {found}. Leave that out, or use the plain constructor.")
 
 
 def _warn_of_training_in_eval_mode(_: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._state import State, Stateful
@@ -30,6 +31,13 @@ class Method(Stateful):
     def label_inputs(self, inputs: Any, labels: Tensor | None) -> Tensor:
         """For a net: the soft labels of any inputs."""
         raise NotImplementedError
+
+    def has_seen(self, index: Tensor) -> Tensor:
+        """For a bank: which of these rows' labels have been assessed."""
+        return torch.ones_like(index, dtype=torch.bool)
+
+    def transition_matrix(self, classes: int) -> Tensor | None:
+        return None
 
     def metrics(self) -> dict[str, float]:
         return {}

@@ -9,15 +9,14 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
-from .._arrays import UNLABELLED
 from .._batch import Batch, binary_labels, check_range, read_index
 from .._criterion import Reduction
 from .._models import to_model
-from ..audit import Suspects, class_names, suspects_table
+from ..audit import Suspects, class_names
 from ..data import ordered_batches, split_batch
+from ..relabel.choice import SteeringName, relabeller
 from ..relabel.config import RelabelConfig
-from ..relabel.relabeller import Relabeller
-from .criterion import MetaCriterion
+from .criterion import MetaCriterion, refuse_relabel_options
 from .teacher import Teacher
 from .trusted import TrustedSource
 
@@ -27,13 +26,17 @@ class MetaLabelNet(MetaCriterion):
 
     It stores nothing per row, so it suits streams, and labels new inputs. Call it as
     ``criterion(model(x), y, inputs=x)``. Rows are told apart by their inputs, so if those are augmented pass
-    ``index=i`` too, or memorisation goes unseen. This default has no label network and takes no meta-gradient step;
-    `as_published` has both.
+    ``index=i`` too, or memorisation goes unseen. By default it has no label network and takes no meta-gradient step.
+    With ``steering="lookahead"`` it has both, on this stable base; `as_published` is the thesis's own algorithm.
 
     Args:
         model: The model that you train. It is never changed; an average of its trainable weights is kept.
         trusted: Verified rows, as for `SoftLabelBank`, or None.
         warmup_steps: Training calls at the start in which no label is corrected. None are needed.
+        steering: How trusted rows act. ``"kernel"`` is a Gaussian process on the model's features, and also trains on
+            some of them. ``"lookahead"`` is the thesis's meta-gradient alone, which trains a small label network.
+        optimizer: For the look-ahead: your SGD, Adam or AdamW, whose step ``higher`` then unrolls.
+        every: For the look-ahead: the steps between trusted gradients, 8 by default.
         config: The method's constants.
         head: The layer whose input is the feature vector, or its name. By default, the one that made the logits.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
@@ -45,12 +48,15 @@ class MetaLabelNet(MetaCriterion):
         trusted: TrustedSource | None,
         *,
         warmup_steps: int = 0,
+        steering: SteeringName = "kernel",
+        optimizer: torch.optim.Optimizer | None = None,
+        every: int | None = None,
         config: RelabelConfig | None = None,
         head: str | nn.Module | None = None,
         reduction: Reduction = "mean",
     ) -> None:
         super().__init__(model, trusted, warmup_steps, head, reduction)
-        self._use(Relabeller(self._reader, self._trusted, config or RelabelConfig()))
+        self._use(relabeller(self._reader, self._trusted, None, config, steering, optimizer, every))
 
     @classmethod
     def as_published(
@@ -63,6 +69,7 @@ class MetaLabelNet(MetaCriterion):
         beta: float = 1e-3,
         weight_decay: float = 1e-4,
         optimizer: torch.optim.Optimizer | None = None,
+        every: int = 1,
         **options: Any,
     ) -> "MetaLabelNet":
         """The thesis's Algorithm 3, with its CIFAR-10 settings. It is slow, and can collapse at other settings.
@@ -75,13 +82,15 @@ class MetaLabelNet(MetaCriterion):
             beta: The learning rate of the label network's Adam.
             weight_decay: That Adam's weight decay.
             optimizer: Your SGD, Adam or AdamW, to look ahead with its settings and state in place of ``alpha``.
-            **options: The plain constructor's other keywords.
+            every: The steps between look-aheads.
+            **options: The plain constructor's other keywords, but for ``steering`` and ``config``.
         """
         from ..published.label_network import LabelNetwork  # only this path imports higher
         from ..published.step import LookAhead
 
+        refuse_relabel_options(options)
         criterion = cls(model, trusted, warmup_steps=warmup_steps, **options)
-        look_ahead = LookAhead(criterion._reader.model, criterion._trusted, alpha, optimizer)
+        look_ahead = LookAhead(criterion._reader.model, criterion._trusted, alpha, optimizer, every)
         criterion._use(LabelNetwork(look_ahead, Teacher(criterion._reader), beta, weight_decay))
         return criterion
 
@@ -106,7 +115,7 @@ class MetaLabelNet(MetaCriterion):
         return given.long()
 
     def suspects(self, loader: Iterable[Any] | Dataset[Any], *, classes: Any = None, progress: bool = True) -> Suspects:
-        """Every labelled row of a loader or dataset, most suspect first.
+        """Every labelled row of a loader or dataset that has not been verified, most suspect first.
 
         Args:
             loader: Yields ``(x, y)``, ``(x, y, index)`` or mappings. Without an index it must not shuffle.
@@ -126,9 +135,8 @@ class MetaLabelNet(MetaCriterion):
             seen += len(given)
         if not parts:
             raise ValueError("The loader gave no batches. Check that it is neither empty nor a used-up iterator.")
-        index, given, best, own = (torch.cat(column).numpy() for column in zip(*parts))
-        rows = given != UNLABELLED
-        return suspects_table(index[rows], given[rows], best[rows], own[rows], names)
+        index, given, best, own = (torch.cat(column) for column in zip(*parts))
+        return self._table(index, given, best, own, names)
 
     def _index(self, batch: Batch) -> Tensor | None:
         """Any whole numbers that tell rows apart will do. Another kind of index is not needed, and so is ignored."""

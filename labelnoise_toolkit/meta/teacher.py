@@ -1,6 +1,7 @@
 """The model with averaged weights."""
 
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -42,11 +43,20 @@ class Teacher(Stateful):
         self.updated = 0  # the step of the last update, counted from 1
 
     def read(self, inputs: Any) -> Reading:
+        with self.worn({}):
+            return self.reader.read(inputs)
+
+    def worn(self, changed: State) -> AbstractContextManager[None]:
+        """A block in which the model has the averaged weights, but for those that are ``changed``."""
         live = self._live() if self.weights else {}
         stand_ins = {buffer: buffer for buffer in self._large_buffers()}
-        stand_ins |= {live[name]: value.to(live[name]) for name, value in self.weights.items()}
-        with borrowed(self.reader.model, stand_ins):
-            return self.reader.read(inputs)
+        stand_ins |= {live[name]: value.to(live[name]) for name, value in (self.weights | changed).items()}
+        return borrowed(self.reader.model, stand_ins)
+
+    def trainable(self) -> State:
+        """The model's own parameters that are averaged, in its order."""
+        parameters = ((plain_name(name), weight) for name, weight in self.reader.model.named_parameters())
+        return {name: weight for name, weight in parameters if name in self.weights}
 
     def start(self, step: int) -> None:
         """Copy the weights, unless that has been done."""

@@ -1,6 +1,6 @@
 """The values that pass between a criterion, its method and the method's parts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -81,6 +81,10 @@ class Targets:
     weight: Tensor
     count: Tensor
     trusted: TrustedTerm | None = None
+
+    def with_probs(self, probs: Tensor, rows: Tensor) -> "Targets":
+        """These targets, but with ``probs`` at full weight where the mask ``rows`` is set."""
+        return replace(self, probs=probs.where(rows[:, None], self.probs), weight=self.weight.masked_fill(rows, 1))
 
     def row_losses(self, logits: Tensor) -> Tensor:
         """``-weight * sum_c probs[c] * log softmax(logits)[c]``, which is never negative."""

@@ -9,11 +9,11 @@ from torch.nn import functional as F
 
 from .._arrays import check_positive
 from .._state import State, is_set, under, unset
+from ..meta.adam import adam_step
 from ..meta.method import Method
 from ..meta.migration import teacher_entries
 from ..meta.teacher import Teacher
 from ..meta.values import Clock, Examples, Targets, Units, plain_targets
-from .adam import adam_step
 from .step import LookAhead, label_targets
 
 

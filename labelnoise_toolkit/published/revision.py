@@ -11,7 +11,7 @@ from .._distributed import gather_rows
 from .._rows import merge_repeats
 from .._state import is_set, unset
 from ..losses.correction import ImportanceReweight, through_noise
-from .adam import adam_step
+from ..meta.adam import adam_step
 
 
 class PublishedRevision(ImportanceReweight):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,8 +16,10 @@ from .._devices import send
 from .._distributed import world_size
 from .._models import call, private_rng, to_model
 from ..meta.trusted import TrustedSet
+from ..meta.unroll import checked_optimizer, meta_gradient, weights_of
 from ..meta.values import Clock, Targets
-from .lookahead import check_optimizer, meta_gradient
+
+_VERIFIED_LOGIT = 10.0  # as the thesis starts a given label; its loss is infinite on a one-hot one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,10 @@ class PublishedTargets(Targets):
     """Targets with the thesis's loss. Their logarithms are kept, since the probabilities can underflow."""
 
     log_probs: Tensor
+
+    def with_probs(self, probs: Tensor, rows: Tensor) -> Targets:
+        log_probs = (_VERIFIED_LOGIT * probs).log_softmax(1).where(rows[:, None], self.log_probs)
+        return replace(self, probs=log_probs.exp(), log_probs=log_probs)
 
     def row_losses(self, logits: Tensor) -> Tensor:
         """``KL(f || y) + H(f) = -sum f log y``. As in the authors' code, it is averaged over the classes."""
@@ -48,12 +54,8 @@ class LookAhead:
     ) -> None:
         if trusted is None:
             raise ValueError("as_published needs trusted rows. Without any, use the plain constructor.")
-        if optimizer is not None:
-            optimizer = getattr(optimizer, "optimizer", optimizer)  # Lightning's and accelerate's wrappers
-            check_optimizer(optimizer)
-            if not set(_weights_of(optimizer)) & set(model.parameters()):
-                raise ValueError("optimizer holds none of the model's parameters. Pass the one that trains it.")
-        self.model, self.trusted, self.optimizer = model, trusted, optimizer
+        self.model, self.trusted = model, trusted
+        self.optimizer = None if optimizer is None else checked_optimizer(optimizer, model)
         self.alpha, self.every = check_positive(alpha, "alpha"), check_count(every, "every", 1)
         self._rehearsed = False
         _refuse_several_processes()
@@ -86,7 +88,7 @@ class LookAhead:
         if not trainable:
             raise ValueError("The model has no trainable parameters, so there is no step to look ahead to.")
         optimizer = self.optimizer or torch.optim.SGD(trainable, self.alpha)
-        weights, labels = _weights_of(optimizer), label_logits.detach().requires_grad_()
+        weights, labels = weights_of(optimizer), label_logits.detach().requires_grad_()
         rows, classes = labels.shape
         trusted = next(self.trusted.batches(step // self.every * rows, rows, rows, classes))
 
@@ -117,10 +119,6 @@ def _refuse_several_processes() -> None:
             "as_published runs in one process only: its look-ahead would see one rank's share of the batch. "
             "Use the plain constructor."
         )
-
-
-def _weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 @contextmanager

@@ -14,7 +14,8 @@ class RelabelConfig:
         significance: The standard errors that are taken off a measurement before it may open the gate.
         boost_scale: The boost, in nats, that opens the gate by ``1 - 1/e``.
         gain_scale: The trusted rows' gain in log loss, in nats, that does the same.
-        label_discount: The share of its weight that the given label loses at full trust, with trusted rows of (x, y).
+        bias_scale: The bias of the given labels, in nats, that divides their weight by ``e``. It is measured only with
+            trusted rows of (x, y).
         lag: How far the averaged model trails the live one, as a share of the training so far. 1 averages all of it.
         anchor_share: The surest share of each predicted class, whose labels are counted to give the transition matrix.
         remove_boost: Take what the model has memorised out of its opinion of a row.
@@ -24,6 +25,8 @@ class RelabelConfig:
         local_kernel: The weight of its kernel between rows that were given the same label.
         calibration_rows: The most trusted rows that are never trained on, so that they can weigh the evidence.
         trusted_weight: How many training rows one of the other trusted rows counts for in the loss. 0 is off.
+        lookahead_step: The share of a trusted batch's loss that one move of the look-ahead removes, to first order.
+        lookahead_leak: The share of its earlier moves that each one drops.
 
     >>> RelabelConfig(trusted_weight=0).lag
     0.25
@@ -33,7 +36,7 @@ class RelabelConfig:
     significance: float = 1.0
     boost_scale: float = 0.15
     gain_scale: float = 0.05
-    label_discount: float = 0.6
+    bias_scale: float = 0.01
     lag: float = 0.25
     anchor_share: float = 0.35
     remove_boost: bool = True
@@ -43,13 +46,16 @@ class RelabelConfig:
     local_kernel: float = 1.0
     calibration_rows: int = 256
     trusted_weight: float = 3.0
+    lookahead_step: float = 0.3
+    lookahead_leak: float = 0.1
 
     def __post_init__(self) -> None:
-        for name in ("boost_scale", "gain_scale", "lag", "anchor_share", "kernel_noise"):
+        scales = "boost_scale", "gain_scale", "bias_scale"
+        for name in (*scales, "lag", "anchor_share", "kernel_noise", "lookahead_step"):
             check_positive(getattr(self, name), name)
         for name in ("significance", "linear_kernel", "local_kernel", "trusted_weight"):
             check_positive(getattr(self, name), name, zero=True)
-        for name in ("label_discount", "lag", "anchor_share"):
+        for name in ("lag", "anchor_share", "lookahead_leak"):
             check_fraction(getattr(self, name), name)
         if check_fraction(self.held_out_share, "held_out_share") > 0.5:
             raise ValueError(f"held_out_share is {self.held_out_share}. Hold out half of the rows at most.")

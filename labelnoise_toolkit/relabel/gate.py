@@ -40,4 +40,16 @@ class Gate(Stateful):
         """Take in lower bounds on the boost and on the trusted rows' gain."""
         self.memorising = self.memorising.maximum(-torch.expm1(-boost / self.boost_scale))
         if gain is not None:
-            self.trust = self.trust.maximum(-torch.expm1(-gain / self.gain_scale).to(self.trust))
+            self.open_to(-torch.expm1(-gain / self.gain_scale))
+
+    def open_to(self, trust: Tensor) -> None:
+        self.trust = self.trust.maximum(trust.to(self.trust))
+
+
+def has_caught_up(model: Tensor, rival: Tensor, given: Tensor) -> Tensor:
+    """Whether the model's scores predict a batch's labels as well as the trusted rows' do, and better than a constant.
+
+    If not, it trails the trusted rows only because it has yet to learn what the labels say, which plain training mends.
+    """
+    by_model, by_rival = (given.gather(1, scores.argmax(1, keepdim=True)).sum() for scores in (model, rival))
+    return (by_model >= by_rival) & (by_model > given.sum(0).max())

@@ -41,7 +41,7 @@ class GaussianProcess(Stateful):
 
     def fit(self, features: list[Tensor], true: Tensor, given: Tensor | None) -> Prediction:
         """Fit to one-hot rows ``true``, and predict each as if it had been left out. ``given`` are face values."""
-        layers = [_direction(layer.to(true)) for layer in features]
+        layers = [direction(layer.to(true)) for layer in features]
         self.means = torch.cat([layer.mean(0) for layer in layers])
         spreads = [layer.var(0, correction=0).sum().clamp(min=1e-6).sqrt().expand(layer.shape[1]) for layer in layers]
         self.scales = 1 / torch.cat(spreads)
@@ -71,7 +71,7 @@ class GaussianProcess(Stateful):
 
     def _standardise(self, features: list[Tensor]) -> tuple[Tensor, Tensor]:
         """The inputs of the linear kernel, with its weight folded in, and of the Gaussian one."""
-        joined = torch.cat([_direction(layer.to(self.means)) for layer in features], 1)
+        joined = torch.cat([direction(layer.to(self.means)) for layer in features], 1)
         if joined.shape[1] != len(self.means):
             raise ValueError("The model's features are not as wide as the criterion's state. Use the same model.")
         joined, width = joined.sub_(self.means).mul_(self.scales), features[-1].shape[1]
@@ -89,6 +89,6 @@ class GaussianProcess(Stateful):
         return (self.given @ (self.config.local_kernel * given).T).mul_(near)
 
 
-def _direction(layer: Tensor) -> Tensor:
+def direction(layer: Tensor) -> Tensor:
     """Feature norms grow in training, so only direction is kept, except in a layer too narrow to spare its length."""
     return (layer if layer.shape[1] < _NARROW else F.normalize(layer)).nan_to_num(0, 0, 0)

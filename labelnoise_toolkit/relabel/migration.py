@@ -41,12 +41,13 @@ def _process_entries(old: State, config: RelabelConfig) -> State:
     scales = F.pad(scale.expand(last_width), (0 if only_last else slopes.shape[1], 0), value=1)
     shared, local = old["trust"] * process["pool"][0, 1:].clamp(min=0)
     entries = {
-        "process.means": torch.zeros_like(scales),
-        "process.scales": scales,
-        "process.points": process["centres"] / scale,
-        "process.slopes": slopes / scales[: slopes.shape[1]] / ((config.linear_kernel or 1) / len(layers)) ** 0.5,
-        "process.duals": process["dual"],
-        "pool.weights": torch.tensor([1, shared, local, 1], dtype=torch.float32),
-        "pool.offsets": shared * process["bias"][:, 0],
+        "means": torch.zeros_like(scales),
+        "scales": scales,
+        "points": process["centres"] / scale,
+        "slopes": slopes / scales[: slopes.shape[1]] / ((config.linear_kernel or 1) / len(layers)) ** 0.5,
+        "duals": process["dual"],
     }
-    return entries | ({"process.given": process["members"][:-1].T} if "members" in process else {})
+    entries |= {"given": process["members"][:-1].T} if "members" in process else {}
+    weights = torch.tensor([1, shared, local, 1], dtype=torch.float32)
+    pool = {"pool.weights": weights, "pool.offsets": shared * process["bias"][:, 0]}
+    return pool | {f"steering.process.{key}": value for key, value in entries.items()}

@@ -32,10 +32,19 @@ class Calibration(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """What trusted rows showed: a lower bound on the log loss that they save, and the pool's accuracy on them."""
+    """What trusted rows showed.
+
+    Attributes:
+        gain: A lower bound on the log loss that the pool saves on them.
+        shared_gain: The part of that which the shared evidence saves, and class offsets do not.
+        accuracy: The pool's.
+        sharpness: The model's weight when it is the only source.
+    """
 
     gain: Tensor
+    shared_gain: Tensor
     accuracy: Tensor
+    sharpness: Tensor
 
 
 class Pool(Stateful):
@@ -86,7 +95,8 @@ class Pool(Stateful):
 
         prior = _bayes_rule(rows.model)
         pooled, weights = log_probs([moved, rows.left_out.shared], prior[:2])
-        changes = [pooled - log_probs([rows.model], prior[:1], skew)[0]]
+        alone, sharpness = log_probs([rows.model], prior[:1], skew)
+        changes = [pooled - log_probs([moved], prior[:1])[0], pooled - alone]
         weights = torch.cat([weights, prior[2:]])
         if rows.log_likelihood is not None:
             pooled, weights = log_probs([moved, *rows.left_out, rows.log_likelihood], prior)
@@ -94,14 +104,13 @@ class Pool(Stateful):
         self._set(weights)
         saved = torch.linalg.vecdot(torch.stack(changes), rows.true)
         worth = len(rows.true) / (label_shares.square() / shares).sum()  # skewed rows say less about the training set
-        gain = saved.mean(1) - significance * standard_error(saved.std(1, correction=0), worth)
-        if rows.log_likelihood is None:
-            # The offsets were fitted to these same rows, which flatters the pool. Here the gain also takes weight from
-            # the given label, so Akaike's penalty for them is charged.
-            gain = gain - (len(shares) - 1) / len(rows.true)
-        return Verdict(gain.max(), (pooled.argmax(1) == rows.true.argmax(1)).to(pooled).mean())
+        gains = saved.mean(1) - significance * standard_error(saved.std(1, correction=0), worth)
+        accuracy = (pooled.argmax(1) == rows.true.argmax(1)).to(pooled).mean()
+        return Verdict(gains[1:].max(), gains[0], accuracy, sharpness[0].clamp(min=_LEAST_MODEL_WEIGHT))
 
-    def likelier_shares(self, model: Tensor, rows: Calibration, first: Tensor, second: Tensor, margin: float) -> Tensor:
+    def likelier_shares(
+        self, model: Tensor, rows: Calibration, first: Tensor, second: Tensor, margin: Tensor
+    ) -> Tensor:
         """Of two guesses at the true class shares behind ``model``'s scores, the first, unless the second
         explains them better by ``margin`` nats a row.
 
@@ -111,9 +120,9 @@ class Pool(Stateful):
         densities = (weight * model + balancing_offsets(weight * rows.model, shares)).softmax(1) / shares
         return first.where(((densities @ second) / (densities @ first)).log().mean() < margin, second)
 
-    def discount_labels(self, share: Tensor) -> None:
-        """Take this share off the given label's weight, which trusted rows of ``(x, y)`` cannot fit."""
-        self.weights[3:].copy_(1 - share)
+    def weigh_labels(self, weight: Tensor) -> None:
+        """Set the given label's weight, which trusted rows of ``(x, y)`` cannot fit."""
+        self.weights[3:].copy_(weight)
 
     def balance(self, model: Tensor, shares: Tensor) -> None:
         """Set the offsets so that the model's class shares on these rows are ``shares`` (distribution alignment)."""

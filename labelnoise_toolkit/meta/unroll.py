@@ -1,11 +1,11 @@
-"""The meta step: how a trusted loss, one training step from now, depends on today's soft labels."""
+"""Differentiate through one step of an optimizer, with ``higher``."""
 
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", SyntaxWarning)  # higher's source has one, shown whenever it is compiled
@@ -41,12 +41,37 @@ class _Adam(higher.optim.DifferentiableOptimizer):
 _UNROLLED = {torch.optim.SGD: higher.optim.DifferentiableSGD, torch.optim.Adam: _Adam, torch.optim.AdamW: _Adam}
 
 
-def check_optimizer(optimizer: Any) -> None:
+def checked_optimizer(optimizer: Any, model: nn.Module) -> torch.optim.Optimizer:
+    """The user's optimizer, out of Lightning's or accelerate's wrapper, if it can be unrolled and trains ``model``."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)
     if type(optimizer) not in _UNROLLED or any(group["maximize"] for group in optimizer.param_groups):
         raise TypeError(
             f"The look-ahead can unroll torch's SGD, Adam and AdamW when they minimise, not this "
-            f"{type(optimizer).__name__}. Leave optimizer= out for the thesis's plain SGD step."
+            f"{type(optimizer).__name__}. Leave optimizer= out, for a plain SGD step."
         )
+    if not set(weights_of(optimizer)) & set(model.parameters()):
+        raise ValueError("optimizer holds none of the model's parameters. Pass the one that trains it.")
+    return optimizer
+
+
+def weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+@torch.enable_grad()
+def step_response(optimizer: torch.optim.Optimizer, weights: list[Tensor], gradients: list[Tensor]) -> list[Tensor]:
+    """``P g``: the derivative of ``-<g, stepped weights>`` with respect to the gradient that the optimizer is given.
+
+    It is taken where that gradient is ``g`` too, which is where the labels are being steered. A weight that the
+    optimizer does not hold gets zeros. Neither the weights nor the optimizer change.
+    """
+    given = {weight: gradient.detach().requires_grad_() for weight, gradient in zip(weights, gradients)}
+    held = weights_of(optimizer)
+    copies = [weight.detach().to(given.get(weight, weight)).requires_grad_(weight in given) for weight in held]
+    loss = sum((given[weight] * copy).sum() for weight, copy in zip(held, copies) if weight in given)
+    stepped = _UNROLLED[type(optimizer)](optimizer, held).step(loss, params=copies)
+    new, wanted = zip(*((new, -given[weight].detach()) for weight, new in zip(held, stepped) if weight in given))
+    return list(torch.autograd.grad(new, list(given.values()), wanted, materialize_grads=True))
 
 
 def meta_gradient(

@@ -1,77 +1,70 @@
-"""Share the trusted rows between their jobs: evidence, calibration and training."""
+"""Steering by a Gaussian process on the teacher's features, and by training on some of the trusted rows."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from .._compat import borrowed, has_reentrant_checkpoint, is_sharded, weights_behind
-from .._distributed import from_first_rank, rank, world_size
+from .._devices import send
+from .._distributed import rank, world_size
 from .._models import call, map_tensors, private_rng, to_model
-from .._state import Stateful, is_set, unset
-from ..meta.features import FeatureReader
+from .._state import is_set
+from ..meta.features import FeatureReader, Reading
 from ..meta.teacher import Teacher
 from ..meta.trusted import TrustedSet
-from ..meta.values import Clock, TrustedTerm
+from ..meta.values import Clock, TrustedTerm, face_value
 from .config import RelabelConfig
+from .gaussian_process import GaussianProcess, Prediction
+from .steering import MOST_READ, Steering, TrustedReading, joined_readings
 
-MOST_READ = 1024  # in one refit; larger sets take turns
 _LEAST_CALIBRATION = 64
 _LEAST_BATCH = 8  # BatchNorm needs a few rows
 _TRAINING_PERIOD, _BATCH_DIVISOR = 4, 4  # a quarter batch every fourth step bounds the time and memory that it takes
 
 
-class TrustedReading(NamedTuple):
-    """The teacher's view of trusted rows, whose labels stay on the host. The first ``untrained`` can calibrate."""
-
-    features: list[Tensor]
-    logits: Tensor
-    true: Tensor
-    given: Tensor | None
-    untrained: int
-
-
-class TrustedRows(Stateful):
+class KernelSteering(Steering):
     """All trusted rows feed the Gaussian process. Half, up to ``calibration_rows``, are never trained on.
 
-    Those are the ones that weigh the evidence, since the model would look better than it is on the others.
+    Once training on the others has begun, only those weigh the evidence, since the model looks better than it is on
+    the rest.
     """
 
-    saved = ("reads", "position", "offset")
+    method, stands_alone = "default", True
+    saved = (*Steering.saved, "reads", "position")
 
     def __init__(self, trusted: TrustedSet, config: RelabelConfig) -> None:
-        super().__init__()
+        super().__init__(trusted)
         count = min(max((len(trusted) + 1) // 2, _LEAST_CALIBRATION), config.calibration_rows, MOST_READ)
         self.trains = config.trusted_weight > 0 and len(trusted) - count >= _LEAST_BATCH
         self.calibration, self.rest = trusted.split(count)
-        self.weight = config.trusted_weight
+        self.process, self.weight = GaussianProcess(config), config.trusted_weight
         self.reads = self.position = 0
-        self.offset = unset()
 
-    def __len__(self) -> int:
-        return len(self.calibration) + len(self.rest)
+    @property
+    def is_ready(self) -> bool:
+        return is_set(self.process.duals)
 
-    def read(self, teacher: Teacher, batch_size: int, like: Tensor) -> TrustedReading:
-        room, classes = MOST_READ - len(self.calibration), like.shape[1]
-        readings, labels = [], []
+    def refit(self, teacher: Teacher, batch_size: int, like: Tensor) -> TrustedReading:
+        room, classes, readings = MOST_READ - len(self.calibration), like.shape[1], []
         for rows, start, count in (self.calibration, 0, MOST_READ), (self.rest, self.reads * room, room):
             for batch in rows.batches(start, count, batch_size, classes):
                 reading = teacher.read(to_model(batch.inputs, teacher.reader.model))
-                readings.append([reading.logits, *reading.features])
-                labels.append([batch.true] if batch.given is None else [batch.true, batch.given])
+                readings.append((batch.true, batch.given, [reading.logits, *reading.features]))
         self.reads += 1
-        logits, *features = (from_first_rank(torch.cat(column).to(like)) for column in zip(*readings))
-        true, *given = (torch.cat(column).cpu() for column in zip(*labels))
-        untrained = len(self.calibration) if self.trains else len(true)
-        return TrustedReading(features, logits, true, given[0] if given else None, untrained)
+        true, given, (logits, *features) = joined_readings(readings, like)
+        left_out = self.process.fit(
+            features, face_value(send(true, like), like), None if given is None else face_value(send(given, like), like)
+        )
+        untrained = slice(len(self.calibration) if self.position else None)
+        return TrustedReading(true, given, logits[untrained], Prediction(*(term[untrained] for term in left_out)))
 
-    def match_shares(self, trusted_shares: Tensor, class_shares: Tensor) -> None:
-        """Logit adjustment, so that a trusted set with other class shares does not pass them on to the model."""
-        self.offset = (trusted_shares / class_shares).log()
+    def scores(self, teacher: Teacher, inputs: Any, reading: Reading, given: Tensor) -> Prediction:
+        return self.process.predict(reading.features, given)
 
-    def draw(self, model: nn.Module, logits: Tensor, rows: int, clock: Clock) -> TrustedTerm | None:
-        """The trusted rows to train on beside a batch that has ``rows`` rows over all processes; mostly none."""
+    def draw(self, teacher: Teacher, logits: Tensor, rows: int, clock: Clock) -> TrustedTerm | None:
+        model = teacher.reader.model
         if (
             clock.warming_up
             or clock.step % _TRAINING_PERIOD
