@@ -78,18 +78,18 @@ def corrected(make: Callable[[Any], nn.Module], trainer: Trainer) -> nn.Module:
     return trainer.fit("main", model, trainer.train, make(matrix), length=1 - EARLY)
 
 
-def bank(trainer: Trainer, trusted: bool = True, published: bool = False) -> nn.Module:
+def bank(trainer: Trainer, trusted: bool = True, published: bool = False, **options: Any) -> nn.Module:
     model, settings = trainer.model(), trainer.settings
     arguments: Any = model, trainer.trusted.dataset() if trusted else None, trainer.train.y
     if published:
         steps = trainer.warmup_steps(settings.published_warmup)
         made = lt.SoftLabelBank.as_published(*arguments, warmup_steps=steps, alpha=settings.alpha, beta=settings.beta)
     else:
-        made = lt.SoftLabelBank(*arguments, warmup_steps=trainer.warmup_steps(EARLY))
+        made = lt.SoftLabelBank(*arguments, warmup_steps=trainer.warmup_steps(EARLY), **options)
     return trainer.fit("main", model, trainer.train, made, soft_labels=lambda: made.soft_labels[:_WATCHED_ROWS])
 
 
-def net(trainer: Trainer, published: bool = False) -> nn.Module:
+def net(trainer: Trainer, published: bool = False, **options: Any) -> nn.Module:
     model, trusted, settings = trainer.model(), trainer.trusted.dataset(), trainer.settings
     if published:
         steps, decay = trainer.warmup_steps(settings.published_warmup), settings.net_decay
@@ -97,7 +97,7 @@ def net(trainer: Trainer, published: bool = False) -> nn.Module:
             model, trusted, warmup_steps=steps, beta=settings.net_lr, weight_decay=decay
         )
     else:
-        made = lt.MetaLabelNet(model, trusted, warmup_steps=trainer.warmup_steps(EARLY))
+        made = lt.MetaLabelNet(model, trusted, warmup_steps=trainer.warmup_steps(EARLY), **options)
     watched = trainer.train[:_WATCHED_ROWS]
     x = watched.x[torch.arange(len(watched))]
     return trainer.fit("main", model, trainer.train, made, soft_labels=lambda: made.soft_labels(x, watched.y))
@@ -159,5 +159,7 @@ METHODS = {
     "net_published": _tuned("`MetaLabelNet.as_published`", partial(net, published=True)),
     "bank": _tuned("`SoftLabelBank`", bank, ours=True),
     "net": _tuned("`MetaLabelNet`", net, ours=True),
+    "bank_lookahead": _tuned("`SoftLabelBank`, look-ahead", partial(bank, steering="lookahead"), ours=True),
+    "net_lookahead": _tuned("`MetaLabelNet`, look-ahead", partial(net, steering="lookahead"), ours=True),
     "ceiling": Method("Ceiling: the true labels", plain, takes_unlabelled=True),
 }

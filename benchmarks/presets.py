@@ -60,7 +60,7 @@ PRESETS = {
         "A small MLP on 20,000 Fashion-MNIST rows, and on frozen DINOv2 features of 10,000 CIFAR-10N rows.",
         _noises(Settings("fashion", "mlp", 24, 0.03, rows=20_000), "uniform40", "uniform80", "feature40")
         | {"cifar10n": _FROZEN},
-        SIMPLE,
+        (*SIMPLE, "bank_lookahead", "net_lookahead"),
         seeds=3,
     ),
     "cifar10-small": Preset(

@@ -14,11 +14,8 @@ import labelnoise_toolkit as lt
 from ..models import DEVICE, Shape, mlp, thesis_cifar
 from .textbook import TextbookMSLG
 
-DEFAULTS, LOOK_AHEAD, MATRIX = (
-    ("untrusted", "bank", "net"),
-    ("published", "textbook"),
-    ("forward", "reweight", "revision"),
-)
+DEFAULTS = ("untrusted", "bank", "net", "bank_lookahead", "net_lookahead")
+PUBLISHED, MATRIX = ("published", "textbook"), ("forward", "reweight", "revision")
 _VOCABULARY = 2000
 
 
@@ -58,14 +55,14 @@ class Case:
 
 _conv = partial(thesis_cifar, widths=(16, 32, 64))
 CASES = {
-    "conv": Case(_conv, (3, 32, 32), DEFAULTS + LOOK_AHEAD + MATRIX, 128),
+    "conv": Case(_conv, (3, 32, 32), DEFAULTS + PUBLISHED + MATRIX, 128),
     "conv_1000_classes": Case(_conv, (3, 32, 32), MATRIX, 128, classes=1000),
-    "transformer": Case(partial(TokenModel, recurrent=False), (32,), DEFAULTS + LOOK_AHEAD, 128),
-    "lstm": Case(partial(TokenModel, recurrent=True), (32,), DEFAULTS + LOOK_AHEAD, 128),
+    "transformer": Case(partial(TokenModel, recurrent=False), (32,), DEFAULTS + PUBLISHED, 128),
+    "lstm": Case(partial(TokenModel, recurrent=True), (32,), DEFAULTS + PUBLISHED, 128),
     "mlp": Case(mlp, (784,), DEFAULTS, 1024, 128, trusted=128),
     "mlp_1000_trusted": Case(mlp, (784,), DEFAULTS, 1024, 128, trusted=1000),
     "clothing1m_size": Case(mlp, (2048,), DEFAULTS, 1024, 128, 14, 14_000, 1_000_000),
-    "resnet50": Case(resnet50, (3, 224, 224), DEFAULTS + LOOK_AHEAD, 128, 32, 14),
+    "resnet50": Case(resnet50, (3, 224, 224), DEFAULTS + PUBLISHED, 128, 32, 14),
 }
 
 
@@ -89,6 +86,8 @@ class Loop:
             "bank": lambda: lt.SoftLabelBank(model, trusted, labels, warmup_steps=1),
             "untrusted": lambda: lt.SoftLabelBank(model, None, labels, warmup_steps=1),
             "net": lambda: lt.MetaLabelNet(model, trusted, warmup_steps=1),
+            "bank_lookahead": lambda: lt.SoftLabelBank(model, trusted, labels, warmup_steps=1, steering="lookahead"),
+            "net_lookahead": lambda: lt.MetaLabelNet(model, trusted, warmup_steps=1, steering="lookahead"),
             "published": lambda: lt.SoftLabelBank.as_published(model, trusted, labels, warmup_steps=1),
             "textbook": lambda: TextbookMSLG(model, trusted, labels, classes),
             "forward": lambda: lt.ForwardCorrection(lt.uniform_matrix(classes, 0.3)),

@@ -9,7 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from ..models import DEVICE
-from .loop import CASES, DEFAULTS, LOOK_AHEAD, Case, Loop
+from .loop import CASES, DEFAULTS, PUBLISHED, Case, Loop
 
 _MIB = 2**20
 _TURNS = 32
@@ -21,7 +21,7 @@ def step_seconds(case: Case) -> dict[str, float]:
     seconds = dict.fromkeys(loops, 0.0)
     for turn in range(-_TURNS // 2, _TURNS):
         for method, loop in loops.items():
-            steps = 1 if method in LOOK_AHEAD else case.steps // _TURNS  # those have no periodic work
+            steps = 1 if method in PUBLISHED else case.steps // _TURNS  # those have no periodic work
             start = time.perf_counter()
             loop.train(steps)
             seconds[method] += (time.perf_counter() - start) / steps / _TURNS * (turn >= 0)
@@ -60,7 +60,7 @@ def memory() -> Iterator[str]:
     for name in ("conv", "transformer", "lstm", "mlp"):
         case = CASES[name]
         plain = peak_bytes(case, "plain")[0]
-        peaks = {method: peak_bytes(case, method)[0] for method in case.methods if method in DEFAULTS + LOOK_AHEAD}
+        peaks = {method: peak_bytes(case, method)[0] for method in case.methods if method in DEFAULTS + PUBLISHED}
         yield f"{name}: plain {plain / _MIB:.1f} MiB, " + ", ".join(f"{k} {v / plain:.2f}" for k, v in peaks.items())
 
 
