@@ -21,10 +21,10 @@ from .trainer import Trainer
 _CLEAN = Settings("fashion", "mlp", 24, 0.03, rows=5000, trusted=500)
 TASKS = {"clean": _CLEAN} | {noise: replace(_CLEAN, noise=noise) for noise in ("uniform60", "feature40")}
 
-# For each form of trusted rows, by its number of columns: the changes to try. Each turns a part off, or nearly.
-FORMS = {0: "none", 3: "`(x, y, given)`", 2: "`(x, y)`"}
-CHANGES: dict[int, list[dict[str, Any]]] = {
-    0: [
+# For each form of trusted rows: the changes to try. Each turns a part off, or nearly.
+NONE, GIVEN, PAIRS, LOOKAHEAD = "none", "`(x, y, given)`", "`(x, y)`", "`(x, y, given)`, look-ahead"
+CHANGES: dict[str, list[dict[str, Any]]] = {
+    NONE: [
         {},
         {"held_out_share": 0},
         {"significance": 0},
@@ -34,7 +34,7 @@ CHANGES: dict[int, list[dict[str, Any]]] = {
         {"remove_boost": False},
         {"balance_classes": False},
     ],
-    3: [
+    GIVEN: [
         {},
         {"gain_scale": 100},
         {"kernel_noise": 0.01},
@@ -43,14 +43,17 @@ CHANGES: dict[int, list[dict[str, Any]]] = {
         {"calibration_rows": 8},
         {"trusted_weight": 0},
     ],
-    2: [{}, {"bias_scale": 1000}],
+    PAIRS: [{}, {"bias_scale": 1000}],
+    LOOKAHEAD: [{}, {"lookahead_step": 1e-3}, {"lookahead_leak": 1}],
 }
 
 
-def train(columns: int, config: RelabelConfig, trainer: Trainer) -> nn.Module:
+def train(form: str, config: RelabelConfig, trainer: Trainer) -> nn.Module:
     model, trusted = trainer.model(), trainer.trusted
-    rows = {3: trusted.dataset(), 2: Rows(trusted.x, trusted.y).dataset(), 0: None}[columns]
-    return trainer.fit("main", model, trainer.train, SoftLabelBank(model, rows, trainer.train.y, config=config))
+    rows = None if form == NONE else (Rows(trusted.x, trusted.y) if form == PAIRS else trusted).dataset()
+    steering: Any = "lookahead" if form == LOOKAHEAD else "kernel"
+    criterion = SoftLabelBank(model, rows, trainer.train.y, steering=steering, config=config)
+    return trainer.fit("main", model, trainer.train, criterion)
 
 
 def print_row(form: str, method: Method, place: Workplace, seeds: int) -> None:
@@ -74,11 +77,11 @@ def main() -> None:
     print("| Trusted rows | Change |", " | ".join(TASKS), "| Mean |")
     print_row("none", METHODS["plain"], place, arguments.seeds)
     print_row("any", METHODS["early_fine_tune"], place, arguments.seeds)
-    for columns, changes in CHANGES.items():
+    for form, changes in CHANGES.items():
         for change in changes:
             title = ", ".join(f"`{name}={value}`" for name, value in change.items()) or "**The default**"
-            method = Method(title, partial(train, columns, RelabelConfig(**change)))
-            print_row(FORMS[columns], method, place, arguments.seeds)
+            method = Method(title, partial(train, form, RelabelConfig(**change)))
+            print_row(form, method, place, arguments.seeds)
 
 
 if __name__ == "__main__":

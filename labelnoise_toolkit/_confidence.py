@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import minimize
+from scipy.optimize import brentq, minimize
 from scipy.special import betaincinv, expit, logit
 
 from ._arrays import UNLABELLED
@@ -64,6 +64,20 @@ def assess(opinions: Opinions, given: NDArray[Any], true: NDArray[Any]) -> Asses
     wrong = np.where(verified, true != given, wrong)
     rate = wrong.mean()
     return Assessment(suggested, wrong, (float(np.clip(low, 0, rate)), float(np.clip(high, rate, 1))))
+
+
+def match_rate(wrong: NDArray[Any], rate: float, rows: int) -> tuple[NDArray[np.float64], tuple[float, float]]:
+    """Add one number to all log-odds, as little as brings their mean within a standard error of ``rate``.
+
+    That was counted on ``rows`` verified rows. Also return its 95% interval. A NaN stays one.
+    """
+    errors = rate * rows
+    low, least, most, high = betaincinv(errors + 0.5, rows - errors + 0.5, [0.025, 0.16, 0.84, 0.975])
+    odds = logit(wrong.clip(1e-15, 1 - 1e-15))
+    known = odds[~np.isnan(odds)]
+    if len(known) and not least <= (mean := expit(known).mean()) <= most:
+        wrong = expit(odds + brentq(lambda shift: expit(known + shift).mean() - np.clip(mean, least, most), -80, 80))
+    return wrong, (float(low), float(high))
 
 
 def spans_the_ranking(wrong: NDArray[Any], verified: NDArray[np.bool_]) -> bool:

@@ -76,7 +76,7 @@ def test_a_bank_stays_on_its_own_device(device):
     places = {
         key: value.device.type for key, value in criterion.to(device).state_dict().items() if value.dim() and len(value)
     }
-    assert all(place == ("cpu" if ".bank." in key else device) for key, place in places.items())
+    assert all(place == ("cpu" if ".bank." in key else device) for key, place in places.items() if key != "layout")
 
 
 @pytest.mark.parametrize("kind", DEFAULTS)

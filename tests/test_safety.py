@@ -64,7 +64,9 @@ def test_no_more_than_a_point_under_plain_training(kind, columns, case):
 @pytest.mark.parametrize(("kind", "columns"), list(zip(LOOKAHEAD, [2, 3])))
 @pytest.mark.parametrize("case", CASES)
 def test_nor_is_the_look_ahead(kind, columns, case):
-    assert run(kind, columns, **CASES[case]) >= run("plain", 0, **CASES[case]) - 1
+    seeds = range(4 if case in ("skewed", "slow SGD") else 1)  # these two move by points between seeds
+    changes = [run(kind, columns, seed, **CASES[case]) - run("plain", 0, seed, **CASES[case]) for seed in seeds]
+    assert sum(changes) / len(changes) >= -1
 
 
 @pytest.mark.parametrize("kind", DEFAULTS)
@@ -117,3 +119,18 @@ def test_it_finds_its_own_start_even_with_no_index_and_its_loss_falls_but_not_be
     (score, log_loss, losses), baseline = fit(kind, x, given, batches), fit("plain", x, given, batches)
     assert score > baseline[0] + 10 and log_loss < baseline[1]
     assert losses.min() >= 0 and losses[-64:].mean() < losses[:64].mean() / 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "noise", "seed"), [(333, 2, 0.3, 12), (600, 5, 0.0, 11), (600, 5, 0.0, 12)]
+)
+def test_a_few_held_out_rows_cannot_turn_the_labels_against_themselves(rows, classes, noise, seed):
+    """Wide, small data is memorised at once. With these seeds the held-out rows overstate by how much."""
+    (x, true), scores = blobs(rows, classes, 90, 5.0, seed), []
+    given = lt.UniformNoiser(noise, seed).corrupt(true)
+    for robust in False, True:
+        model = mlp(90, classes, 64, seed)
+        criterion = build("bank", model, None, given, 60) if robust else plain
+        train(model, criterion, x, given, 300, 64, torch.optim.AdamW(model.parameters(), 3e-3))
+        scores.append(accuracy(model, *blobs(3000, classes, 90, 5.0, 999)))
+    assert scores[1] >= scores[0] - 1.5

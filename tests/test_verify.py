@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
+from scipy.special import logit
 from support import DEFAULTS, META, T3, assert_same, blobs, build, mlp, setup, snapshot, train
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
+
+from labelnoise_toolkit._confidence import match_rate
 
 ALL_ROWS = torch.arange(256)
 
@@ -57,10 +61,21 @@ def test_a_net_with_verified_rows_needs_the_index():
         criterion(model(x), y, inputs=x)
 
 
-def test_rows_that_training_has_not_reached_come_last_with_no_confidence():
+def test_rows_that_training_has_not_reached_are_not_reported_as_right():
     model, criterion, x, y = setup("bank")
     train(model, criterion, x, y, 4)
-    assert np.isnan(criterion.suspects().confidence).tolist() == [False] * 128 + [True] * 128
+    table = criterion.suspects()
+    assert table.assessed.sum() == 128
+    np.testing.assert_allclose(table.confidence[~table.assessed], table.confidence[table.assessed].mean(), atol=0.01)
+
+
+@pytest.mark.parametrize(("rate", "quantile"), [(0.1, 0.84), (0.9, 0.16), (0.5, None)])
+def test_confidences_move_in_log_odds_only_as_far_as_the_verified_rate_demands(rate, quantile):
+    wrong, belief = np.linspace(0.01, 0.99, 99), scipy.stats.beta(200 * rate + 0.5, 200 * (1 - rate) + 0.5)
+    moved, interval = match_rate(np.append(wrong, np.nan), rate, 200)
+    assert np.isnan(moved[-1]) and np.ptp(logit(moved[:-1]) - logit(wrong)) < 1e-9
+    assert moved[:-1].mean() == pytest.approx(0.5 if quantile is None else belief.ppf(quantile))
+    assert interval == pytest.approx(belief.interval(0.95))
 
 
 @pytest.mark.parametrize("kind", DEFAULTS)

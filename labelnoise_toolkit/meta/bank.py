@@ -117,7 +117,7 @@ class SoftLabelBank(MetaCriterion):
     def suspects(self, *, classes: Any = None) -> Suspects:
         """Every labelled row that has not been verified, most suspect first. ``classes`` names the classes.
 
-        A row that training has yet to reach comes last, and its confidence is NaN.
+        A row that training has yet to reach is marked as not assessed, and has the mean confidence of the others.
         """
         self._require_learning()
         names, labels = class_names(classes, self._classes), self.labels

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .._arrays import UNLABELLED, check_count
 from .._batch import Batch, check_range
 from .._compat import unwrap
+from .._confidence import match_rate
 from .._criterion import Criterion, Reduction, full_precision, nothing_to_do
 from .._models import class_logits
 from .._state import State
@@ -152,9 +153,14 @@ class MetaCriterion(Criterion):
 
     def _table(self, index: Tensor, given: Tensor, best: Tensor, own: Tensor, names: NDArray[Any]) -> Suspects:
         """``own`` is the probability of each row's given label."""
-        listed = (given != UNLABELLED) & (self.verified.classes_of(index) == UNLABELLED)
-        rows, labels, suggested, support = (column[listed].cpu().numpy() for column in (index, given, best, own))
-        return suspects_table(rows, labels, suggested, support, names)
+        columns, interval = (index, given, best, own, self.verified.classes_of(index)), None
+        rows, labels, suggested, support, true = (column[given != UNLABELLED].cpu().numpy() for column in columns)
+        if (rate := self.method.verified_noise_rate()) is not None:
+            wrong, interval = match_rate(1 - support.astype(float), rate, min(self.trusted_rows, MOST_READ))
+            support = 1 - wrong
+        listed = true == UNLABELLED
+        table = rows[listed], labels[listed], suggested[listed], support[listed]
+        return suspects_table(*table, names, interval=interval if listed.all() else None)
 
     def _check_setup(self, batch: Batch) -> None:
         """Fail on the first call, not after the warm-up, if the inputs or the trusted rows do not suit the model."""

@@ -39,6 +39,10 @@ class Method(Stateful):
     def transition_matrix(self, classes: int) -> Tensor | None:
         return None
 
+    def verified_noise_rate(self) -> float | None:
+        """The share of wrong labels, if trusted rows that keep their given label show it."""
+        return None
+
     def metrics(self) -> dict[str, float]:
         return {}
 

@@ -1,4 +1,4 @@
-"""Find out whether given labels pull the model away from the truth, when trusted rows have lost theirs."""
+"""Find out whether given labels pull the model away from the truth."""
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ class LabelBias(Stateful):
 
     Then the trusted rows' evidence improves the model's prediction of true classes, but worsens its prediction of
     held-out given labels. With clean labels or class-conditional noise, what helps with one helps with the other. The
-    bias is the smaller of the two changes in log loss, each less ``significance`` standard errors, and the label's
-    weight in the pool is ``exp(-sum of the biases so far / scale)``. It falls until the labels stop pulling.
+    bias is the smaller of the two changes in log loss, each less ``significance`` standard errors, and
+    `label_weight` is ``exp(-sum of the biases so far / scale)``. It falls until the labels stop pulling. The gate opens
+    as far as it has fallen, and the pool takes it for the label's weight if trusted rows cannot fit one.
     """
 
     saved = ("sums", "gain", "label_weight")

@@ -11,7 +11,7 @@ class RelabelConfig:
 
     Attributes:
         held_out_share: The share of rows whose labels are kept out of the loss, to measure memorisation.
-        significance: The standard errors that are taken off a measurement before it may open the gate.
+        significance: The standard errors that are taken off a measurement before it is acted on.
         boost_scale: The boost, in nats, that opens the gate by ``1 - 1/e``.
         gain_scale: The trusted rows' gain in log loss, in nats, that does the same.
         bias_scale: The bias of the given labels, in nats, that divides their weight by ``e``. It is measured only with

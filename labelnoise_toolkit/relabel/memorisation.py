@@ -23,7 +23,11 @@ class Memorisation(Stateful):
     """The *boost*: the nats by which training on a row has raised its own label's logit.
 
     A row's *agreement* is the probability that the model gives its label. With ``a`` the agreements of trained rows
-    and ``h`` those of held-out ones, the boost solves ``mean sigmoid(logit(a) - boost) = mean h``.
+    and ``h`` those of held-out ones, the boost solves
+
+    ``mean sigmoid(logit(a) - boost) = mean h + significance * standard error``.
+
+    It errs low on purpose: if more is taken out than was memorised, every label counts against itself and classes swap.
 
     Each key is hashed to a slot, which keeps its latest agreement. The lowest slots are held out. So memory is fixed,
     a row counts once however often it is seen, and both groups are equally fresh.
@@ -53,16 +57,16 @@ class Memorisation(Stateful):
         self.agreements.scatter_reduce_(0, slots, agreement.to(self.agreements), "amax", include_self=False)
 
     def measure(self, significance: float) -> Tensor:
-        """Update `boost`, and return a bound on it that is ``significance`` standard errors lower."""
+        """Update and return `boost`."""
         held, trained = (_Sample(part) for part in self.agreements.tensor_split([self.held_slots]))
         error = standard_error(held.deviation.maximum(trained.deviation), held.size.clamp(min=1))
-        wanted = torch.stack([held.mean, held.mean + significance * error]).where(held.size > 0, 1)
-        boosts, margins = torch.zeros_like(wanted), trained.values.logit(eps=1e-7)
+        wanted = (held.mean + significance * error).where(held.size > 0, 1)
+        boost, margins = torch.zeros_like(wanted), trained.values.logit(eps=1e-7)
         for halvings in range(1, _BISECTIONS + 1):
-            tried = boosts + _LARGEST_BOOST / 2**halvings
-            boosts = tried.where((margins - tried[:, None]).sigmoid_() @ trained.weights > wanted, boosts)
-        self.boost = boosts[0].clone()
-        return boosts[1]
+            tried = boost + _LARGEST_BOOST / 2**halvings
+            boost = tried.where((margins - tried).sigmoid_() @ trained.weights > wanted, boost)
+        self.boost = boost
+        return boost
 
 
 class _Sample:

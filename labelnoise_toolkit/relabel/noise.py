@@ -52,6 +52,12 @@ class ClassNoise(Stateful):
             return (self.rate / (classes - 1)).repeat(classes, classes).fill_diagonal_(1 - self.rate.item())
         return self.columns[:-1].T.exp() if is_set(self.columns) else None
 
+    def overall_rate(self) -> float | None:
+        """``1 - sum_c class_shares[c] * T[c, c]``, once both have been fitted."""
+        if not is_set(self.class_shares):
+            return None
+        return float(self.rate if is_set(self.rate) else 1 - self.class_shares @ self.columns.diagonal().exp())
+
     def face_value(self, labels: Tensor, like: Tensor) -> Tensor:
         """The likelihood if there were no noise, scaled to sum to 1; zeros for an unlabelled unit."""
         return face_value(labels, like)

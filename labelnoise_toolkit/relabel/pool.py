@@ -106,7 +106,8 @@ class Pool(Stateful):
         worth = len(rows.true) / (label_shares.square() / shares).sum()  # skewed rows say less about the training set
         gains = saved.mean(1) - significance * standard_error(saved.std(1, correction=0), worth)
         accuracy = (pooled.argmax(1) == rows.true.argmax(1)).to(pooled).mean()
-        return Verdict(gains[1:].max(), gains[0], accuracy, sharpness[0].clamp(min=_LEAST_MODEL_WEIGHT))
+        flattery = (len(shares) - 1) / len(rows.true)  # Akaike's penalty for the offsets fitted to these rows
+        return Verdict(gains[1:].max() - flattery, gains[0], accuracy, sharpness[0].clamp(min=_LEAST_MODEL_WEIGHT))
 
     def likelier_shares(
         self, model: Tensor, rows: Calibration, first: Tensor, second: Tensor, margin: Tensor

@@ -52,8 +52,8 @@ class Relabeller(Method):
         self.steering, self.noise, self.pool = steering, ClassNoise(config.anchor_share), Pool()
         self.memorisation = Memorisation(config.held_out_share, rows)
         self.gate = Gate(config.boost_scale, config.gain_scale)
-        pairs = steering is not None and not steering.has_given
-        self.bias = LabelBias(config.bias_scale, config.significance) if pairs else None
+        watched = steering is not None and not (steering.has_given and steering.stands_alone)
+        self.bias = LabelBias(config.bias_scale, config.significance) if watched else None
         self.schedule = Schedule(rows, 0 if steering is None else min(steering.rows, MOST_READ))
         self.trusted_accuracy = unset()
 
@@ -148,8 +148,7 @@ class Relabeller(Method):
             self.noise.fit(self.pool.shifted(model), recent.labels)
             self.pool.fit_to_given(model, self.noise.log_likelihood(recent.labels, model))
         else:
-            gain = self._refit_to_trusted(self.steering, model, recent.labels, batch_size)
-            gain = gain * self._has_caught_up(self.steering, examples, units)
+            gain = self._refit_to_trusted(self.steering, examples, units, model, recent.labels, batch_size)
         if not clock.warming_up:
             self.gate.update(boost, gain)
             if self.bias is not None:
@@ -157,7 +156,9 @@ class Relabeller(Method):
         if self.config.balance_classes:
             self.pool.balance(model, self.noise.label_shares.lerp(self.noise.class_shares, self.gate.value))
 
-    def _refit_to_trusted(self, steering: Steering, model: Tensor, labels: Tensor, batch_size: int) -> Tensor:
+    def _refit_to_trusted(
+        self, steering: Steering, examples: Examples, units: Units, model: Tensor, labels: Tensor, batch_size: int
+    ) -> Tensor:
         """Refit the steering, the noise model and the pool. Return the trusted rows' gain."""
         rows = steering.refit(self.teacher, max(batch_size, LEAST_BATCH), model)
         true, untrained, likelihood = self._face_value(rows.true, model), slice(len(rows.logits)), None
@@ -167,15 +168,18 @@ class Relabeller(Method):
             likelihood = self.noise.fit_with_trusted(self.pool.shifted(model), labels, rows.true, rows.given)[untrained]
         calibration = Calibration(true[untrained], opinion(rows.logits), rows.left_out, likelihood)
         verdict = self.pool.fit_to_trusted(calibration, self.noise.label_shares, self.config.significance)
+        caught_up = self._has_caught_up(steering, examples, units)
         if self.bias is not None:
-            self.bias.update(verdict.shared_gain)
+            self.bias.update(verdict.shared_gain * caught_up)
+        if self.bias is not None and rows.given is None:
             self.pool.weigh_labels(self.bias.label_weight)
             guesses = self.noise.label_shares, smoothed_shares(true)  # the latter are the truth, or a skewed choice
             margin = self.config.gain_scale * self.bias.label_weight
             self.noise.adopt(self.pool.likelier_shares(model, calibration, *guesses, margin))
         steering.calibrate(verdict.sharpness, smoothed_shares(true), self.noise.class_shares)
         self.trusted_accuracy = verdict.accuracy
-        return verdict.gain
+        # A change to the model is too like it to show that it has caught up, so there only a bias opens the gate.
+        return verdict.gain * caught_up * steering.stands_alone
 
     def _has_caught_up(self, steering: Steering, examples: Examples, units: Units) -> Tensor:
         reading, given = self.teacher.read(examples.inputs), self._face_value(units.labels, units.logits)
@@ -203,6 +207,9 @@ class Relabeller(Method):
 
     def transition_matrix(self, classes: int) -> Tensor | None:
         return self.noise.matrix(classes)
+
+    def verified_noise_rate(self) -> float | None:
+        return self.noise.overall_rate() if self.steering is not None and self.steering.has_given else None
 
     def metrics(self) -> dict[str, float]:
         figures = {"gate": self.gate.value, "boost": self.memorisation.boost, "disagreement": self.noise.disagreement}
