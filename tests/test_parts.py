@@ -48,11 +48,11 @@ def test_the_boost_solves_its_equation_and_finds_a_planted_one(planted):
     agreement = (logits.softmax(1) * labels).sum(1).numpy()
     held, rest = agreement[~trained], agreement[trained]
     error = max(held.std(), rest.std()) * math.sqrt(len(held) + 100) / len(held)
-    for significance in 2, 0:
-        found, wanted = part.measure(significance), held.mean() + significance * error
+    bound, low = part.measure(2.0), held.mean() + 2 * max(held.std(), rest.std()) * 10 / len(held)
+    for found, wanted in (part.boost, low), (bound, held.mean() + 2 * error):
         exact = brentq(lambda boost, wanted=wanted: expit(logit(rest) - boost).mean() - wanted, -5, 9)
         assert found.item() == pytest.approx(max(exact, 0), abs=8 / 2**9)
-    assert part.boost.item() == pytest.approx(planted, abs=0.15) and (part.measure(2) > 0) == (planted > 0)
+    assert part.boost.item() == pytest.approx(planted, abs=0.2) and (bound > 0) == (planted > 0)
 
 
 def test_nothing_is_measured_without_labelled_rows_on_both_sides():

@@ -16,6 +16,11 @@ def standard_error(deviation: Tensor, rows: Tensor | int) -> Tensor:
     return deviation * (rows + _FEW_ROWS) ** 0.5 / rows
 
 
+def few_rows_error(deviation: Tensor, rows: Tensor) -> Tensor:
+    """The part of `standard_error` that the 100 adds. It is nearly all of it for 20 rows, and a third for 1,000."""
+    return deviation * _FEW_ROWS**0.5 / rows
+
+
 class Gate(Stateful):
     """From 0, plain cross-entropy, to 1. It opens only on a measured reason to correct.
 

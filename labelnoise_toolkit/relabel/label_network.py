@@ -39,11 +39,14 @@ class LabelNetwork(Stateful):
         self.centre, self.variance = unset(), unset()
 
     def forward(self, features: Tensor, given: Tensor) -> Tensor:
-        return self._run(self.weight, features, given) if is_set(self.weight) else torch.zeros_like(given)
+        if not is_set(self.weight):
+            return torch.zeros_like(given)
+        return self._run(self.weight, features.to(self.weight), given.to(self.weight)).to(given)
 
     def learn(self, features: Tensor, given: Tensor, slopes: Tensor) -> None:
         if not is_set(self.weight):
             self._start(features, given.shape[1])
+        features, given, slopes = (rows.to(self.weight) for rows in (features, given, slopes))
         self.centre = self.centre.lerp(features.mean(0), _PACE)
         self.variance = self.variance.lerp((features - self.centre).square().sum(1).mean(), _PACE)
         with torch.enable_grad():
@@ -55,8 +58,8 @@ class LabelNetwork(Stateful):
     def _run(self, weight: Tensor, features: Tensor, given: Tensor) -> Tensor:
         standard = (features - self.centre) * (_INPUT_LENGTH * self.variance.clamp(min=1e-6).rsqrt())
         inputs = F.pad(torch.cat([standard, given], 1), (0, 1), value=1)
-        first, second = weight.to(inputs).tensor_split([inputs.shape[1]])
-        return (inputs.to(first) @ first).relu() @ second.T
+        first, second = weight.tensor_split([inputs.shape[1]])
+        return (inputs @ first).relu() @ second.T
 
     def _start(self, features: Tensor, classes: int) -> None:
         """The first layer starts as nn.Linear does, and the second at zero."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._models import map_tensors
 from .._state import Stateful
-from .gate import standard_error
+from .gate import few_rows_error, standard_error
 
 _SLOT_BITS = 14
 _SLOTS = 2**_SLOT_BITS
@@ -25,9 +25,10 @@ class Memorisation(Stateful):
     A row's *agreement* is the probability that the model gives its label. With ``a`` the agreements of trained rows
     and ``h`` those of held-out ones, the boost solves
 
-    ``mean sigmoid(logit(a) - boost) = mean h + significance * standard error``.
+    ``mean sigmoid(logit(a) - boost) = mean h + significance * few_rows_error``.
 
-    It errs low on purpose: if more is taken out than was memorised, every label counts against itself and classes swap.
+    So it errs low while few rows are held out. If more were taken out than was memorised, every label would count
+    against itself, and classes would swap.
 
     Each key is hashed to a slot, which keeps its latest agreement. The lowest slots are held out. So memory is fixed,
     a row counts once however often it is seen, and both groups are equally fresh.
@@ -57,16 +58,17 @@ class Memorisation(Stateful):
         self.agreements.scatter_reduce_(0, slots, agreement.to(self.agreements), "amax", include_self=False)
 
     def measure(self, significance: float) -> Tensor:
-        """Update and return `boost`."""
+        """Update `boost`, and return a bound on it that is a whole ``significance`` standard errors low."""
         held, trained = (_Sample(part) for part in self.agreements.tensor_split([self.held_slots]))
-        error = standard_error(held.deviation.maximum(trained.deviation), held.size.clamp(min=1))
-        wanted = (held.mean + significance * error).where(held.size > 0, 1)
-        boost, margins = torch.zeros_like(wanted), trained.values.logit(eps=1e-7)
+        deviation, rows = held.deviation.maximum(trained.deviation), held.size.clamp(min=1)
+        errors = torch.stack([few_rows_error(deviation, rows), standard_error(deviation, rows)])
+        wanted = (held.mean + significance * errors).where(held.size > 0, 1)
+        boosts, margins = torch.zeros_like(wanted), trained.values.logit(eps=1e-7)
         for halvings in range(1, _BISECTIONS + 1):
-            tried = boost + _LARGEST_BOOST / 2**halvings
-            boost = tried.where((margins - tried).sigmoid_() @ trained.weights > wanted, boost)
-        self.boost = boost
-        return boost
+            tried = boosts + _LARGEST_BOOST / 2**halvings
+            boosts = tried.where((margins - tried[:, None]).sigmoid_() @ trained.weights > wanted, boosts)
+        self.boost = boosts[0].clone()
+        return boosts[1]
 
 
 class _Sample:
