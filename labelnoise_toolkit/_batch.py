@@ -65,7 +65,8 @@ def read_pair(output: Any, target: Any, checked: bool = True) -> tuple[Tensor, T
     if target.shape == logits.shape or (binary and target.is_floating_point()):
         raise ValueError(
             "target holds soft or one-hot labels, as mixup makes, but noise is modelled on the label that was "
-            f"given. Pass {'0 or 1 for each row, or -100 for none' if binary else 'class numbers of shape (batch,)'}."
+            f"given. Pass {'0 or 1 for each row, or -100 for none' if binary else 'class numbers of shape (batch,)'}. "
+            "For mixup, SoftLabelBank and MetaLabelNet have criterion.targets(...).mix(shares)."
         )
     if target.shape != (len(logits),):
         raise ValueError(f"target has shape {tuple(target.shape)}. Pass one class number a row: ({len(logits)},).")

@@ -45,12 +45,16 @@ class Weighting:
     def apply(self, losses: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The rows' weighted losses, and what their mean divides by."""
         rows = self.of_rows(batch)
-        losses, total = losses * rows, rows.sum()
-        if self.smoothing:
-            log_probs, classes = batch.logits.log_softmax(1), self.of_classes(batch.logits)
-            spread = (log_probs if classes is None else log_probs * classes).mean(1) * _sample_weights(batch)
-            losses = (1 - self.smoothing) * losses - self.smoothing * spread
-        return losses, total.where(total > 0, 1)
+        total = rows.sum()
+        return self.smooth(losses * rows, batch.logits, _sample_weights(batch)), total.where(total > 0, 1)
+
+    def smooth(self, losses: Tensor, logits: Tensor, row_weights: Tensor) -> Tensor:
+        """``losses`` are weighted already."""
+        if not self.smoothing:
+            return losses
+        log_probs, classes = logits.log_softmax(1), self.of_classes(logits)
+        spread = (log_probs if classes is None else log_probs * classes).mean(1) * row_weights
+        return (1 - self.smoothing) * losses - self.smoothing * spread
 
 
 def _sample_weights(batch: Batch) -> Tensor:

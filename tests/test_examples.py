@@ -58,6 +58,7 @@ def test_an_example_runs(name, lines, folder, monkeypatch, capsys):
     )
 
 
+@pytest.mark.filterwarnings("ignore:'pin_memory' argument")
 def test_the_text_example_reads_a_table_with_gaps(tmp_path, monkeypatch, capsys):
     transformers, pd = pytest.importorskip("transformers"), pytest.importorskip("pandas")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ant", "bee"]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import ALL, META, assert_same, setup, snapshot
+from support import ALL, META, setup
 from torch.nn import functional as F
 
 import labelnoise_toolkit as lt
@@ -69,12 +69,3 @@ def test_a_number_as_elrs_weight_is_its_strength():
 def test_bad_weights_are_refused(options, rows, message):
     with pytest.raises(ValueError, match=message):
         lt.GCE(**options)(LOGITS, TARGET, sample_weight=rows)
-
-
-@pytest.mark.parametrize("kind", META)
-def test_the_meta_criteria_refuse_row_weights(kind):
-    model, criterion, x, y = setup(kind)
-    before = snapshot(criterion)
-    with pytest.raises(TypeError, match="sample_weight"):
-        criterion(model(x[ROWS]), y[ROWS], inputs=x[ROWS], index=ROWS, sample_weight=torch.ones(12))
-    assert_same(before, criterion.state_dict())

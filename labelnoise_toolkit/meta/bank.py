@@ -45,7 +45,10 @@ class SoftLabelBank(MetaCriterion):
         head: The layer whose input is the feature vector, or its name. By default, the one that made the logits.
         bank_device: Where the bank lives. By default with the logits; ``"cpu"`` saves device memory.
         max_gib: The largest table to accept; trusted rows add a second. Above 4 GiB it is held in half precision.
+        transition: ``T[i, j] = P(label j | true class i)``, if you know it. By default it is estimated.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        weight: A weight for each class, as in torch's cross-entropy on soft targets.
+        label_smoothing: As in torch's cross-entropy.
     """
 
     def __init__(
@@ -62,14 +65,19 @@ class SoftLabelBank(MetaCriterion):
         head: str | nn.Module | None = None,
         bank_device: str | torch.device | None = None,
         max_gib: float = 8.0,
+        transition: Any = None,
         reduction: Reduction = "mean",
+        weight: Any = None,
+        label_smoothing: float = 0.0,
     ) -> None:
-        super().__init__(model, trusted, warmup_steps, head, reduction)
+        super().__init__(model, trusted, warmup_steps, head, reduction, weight, label_smoothing)
         self.labels, self.max_gib = GivenLabels(labels), check_positive(max_gib, "max_gib")
         self._check_size(self.labels.least_classes)
         device = None if bank_device is None else torch.device(bank_device)
         self._storage = Storage(len(self.labels), device, min(_FULL_PRECISION_GIB, self.max_gib) * _GIB)
-        self._use(relabeller(self._reader, self._trusted, self._storage, config, steering, optimizer, every))
+        self._use(
+            relabeller(self._reader, self._trusted, self._storage, config, steering, optimizer, every, transition)
+        )
 
     @classmethod
     def as_published(
@@ -98,7 +106,7 @@ class SoftLabelBank(MetaCriterion):
             K: The starting logit of the given label.
             optimizer: Your SGD, Adam or AdamW, to look ahead with its settings and state in place of ``alpha``.
             every: The steps between look-aheads.
-            **options: The plain constructor's other keywords, but for ``steering`` and ``config``.
+            **options: The plain constructor's other keywords, but for ``steering``, ``config`` and ``transition``.
         """
         from ..published.mslg import MSLG  # only this path imports higher
         from ..published.step import LookAhead

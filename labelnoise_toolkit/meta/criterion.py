@@ -15,7 +15,7 @@ from .._batch import Batch, check_range
 from .._compat import unwrap
 from .._confidence import match_rate
 from .._criterion import Criterion, Reduction, full_precision, nothing_to_do
-from .._models import class_logits
+from .._models import class_logits, logits_of
 from .._state import State
 from ..audit import Suspects, suspects_table
 from ..relabel.kernel import trusted_loss
@@ -23,6 +23,7 @@ from ..relabel.steering import MOST_READ
 from .features import FeatureReader
 from .method import Method
 from .numbering import NumberingCheck
+from .recipes import refuse_second_labels, weighted
 from .rehearsal import try_trusted
 from .trusted import TrustedSet, TrustedSource
 from .values import Clock, Examples, Targets, Units, plain_targets
@@ -48,8 +49,10 @@ class MetaCriterion(Criterion):
         warmup_steps: int,
         head: str | nn.Module | None,
         reduction: Reduction,
+        weight: Any,
+        label_smoothing: float,
     ) -> None:
-        super().__init__(reduction)
+        super().__init__(reduction, weight, label_smoothing)
         self.warmup_steps = check_count(warmup_steps, "warmup_steps")
         self._trusted = None if trusted is None else TrustedSet(trusted)
         self.trusted_rows = len(self._trusted or ())
@@ -59,9 +62,11 @@ class MetaCriterion(Criterion):
         self.verified, self._ready = Verified(), False
 
     @torch.compiler.disable
-    def targets(self, logits: Any, target: Tensor, inputs: Any = None, index: Any = None) -> Targets:
+    def targets(
+        self, logits: Any, target: Tensor, inputs: Any = None, index: Any = None, *, sample_weight: Any = None
+    ) -> Targets:
         """Learn from a batch, and return what it is to be trained on. The arguments are those of a call."""
-        return self._targets_of(self._read(logits, target, inputs, index))
+        return self._targets_of(self._read(logits, target, inputs, index, sample_weight))
 
     @torch.compiler.disable
     def loss(self, logits: Any, targets: Targets) -> Tensor:
@@ -72,17 +77,18 @@ class MetaCriterion(Criterion):
                 f"The logits have shape {tuple(logits.shape)} and the targets {tuple(targets.probs.shape)}. "
                 "Pass logits for the same rows as the targets were made for."
             )
+        logits = logits if logits.element_size() >= 4 else logits.float()
         with full_precision(logits):
-            return self._reduce(
-                targets.row_losses(logits if logits.element_size() >= 4 else logits.float()), targets.count
-            )
+            losses = targets.row_losses(logits, self._weighting.of_classes(logits))
+            losses = self._weighting.smooth(losses, logits, targets.weight)
+            return self._reduce(losses, targets.count, targets.least_count)
 
     @torch.compiler.disable
     def trusted_loss(self, targets: Targets) -> Tensor:
         """Cross-entropy on a few trusted rows, by a forward pass of its own, on the scale of `loss`. Mostly it is 0."""
         if targets.trusted is None:
             return torch.zeros_like(targets.count)
-        loss = trusted_loss(targets.trusted, self._reader)
+        loss = trusted_loss(targets.trusted, self._reader, self._weighting)
         return loss * targets.count if self.reduction == "sum" else loss
 
     def verify(self, index: Any, true: Any) -> None:
@@ -115,15 +121,26 @@ class MetaCriterion(Criterion):
             raise ValueError(f"The state was learned with {saved} trusted rows, not {own}. Pass the same trusted set.")
 
     def _loss_of(self, batch: Batch) -> Tensor:
-        if batch.sample_weight is not None:
-            raise TypeError(f"{type(self).__name__} does not take sample_weight=. Use reduction='none' and weigh that.")
         targets = self._targets_of(batch)
         loss = self.loss(batch.logits, targets)
         if batch.learning and not self._reader.model.training and loss.requires_grad:
             loss.register_hook(_warn_of_training_in_eval_mode)
         return loss if targets.trusted is None else loss + self.trusted_loss(targets)
 
+    def _read(self, output: Any, target: Tensor, inputs: Any, index: Any, sample_weight: Any = None) -> Batch:
+        batch = super()._read(output, target, inputs, index, sample_weight)
+        if batch.learning and self._reader.model.training:
+            refuse_second_labels(logits_of(output), batch.target, self)
+        return batch
+
     def _targets_of(self, batch: Batch) -> Targets:
+        targets = self._unweighted_targets(batch)
+        if self._weighting.is_plain(batch):
+            return targets
+        with full_precision(batch.logits):
+            return weighted(targets, batch, self._weighting.of_classes(batch.logits))
+
+    def _unweighted_targets(self, batch: Batch) -> Targets:
         units = Units(batch.logits, batch.target)
         if not (batch.learning and self._reader.model.training) or nothing_to_do(batch):
             return plain_targets(units)
@@ -164,6 +181,7 @@ class MetaCriterion(Criterion):
 
     def _check_setup(self, batch: Batch) -> None:
         """Fail on the first call, not after the warm-up, if the inputs or the trusted rows do not suit the model."""
+        self.method.check_classes(batch.logits.shape[1])
         check_range(self.verified.true, batch.logits.shape[1], "The verified classes")
         if not self.method.runs_model:
             return
@@ -198,7 +216,7 @@ class MetaCriterion(Criterion):
 
 
 def refuse_relabel_options(options: dict[str, Any]) -> None:
-    if found := sorted(options.keys() & {"steering", "config"}):
+    if found := sorted(options.keys() & {"steering", "config", "transition"}):
         raise TypeError(f"as_published does not take {found}. Leave that out, or use the plain constructor.")
 
 

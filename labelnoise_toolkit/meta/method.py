@@ -24,6 +24,9 @@ class Method(Stateful):
         """Learn from a batch, and give its targets. During warm-up those must be the given labels."""
         raise NotImplementedError
 
+    def check_classes(self, classes: int) -> None:
+        """Raise ValueError, before anything is learned, if a setting was made for another number of classes."""
+
     def label_rows(self, index: Tensor, labels: Tensor, like: Tensor) -> Tensor:
         """For a bank: the soft labels of training rows, with the width, precision and device of ``like``."""
         raise NotImplementedError

@@ -39,7 +39,10 @@ class MetaLabelNet(MetaCriterion):
         every: For the look-ahead: the steps between trusted gradients, 8 by default.
         config: The method's constants.
         head: The layer whose input is the feature vector, or its name. By default, the one that made the logits.
+        transition: ``T[i, j] = P(label j | true class i)``, if you know it. By default it is estimated.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        weight: A weight for each class, as in torch's cross-entropy on soft targets.
+        label_smoothing: As in torch's cross-entropy.
     """
 
     def __init__(
@@ -53,10 +56,13 @@ class MetaLabelNet(MetaCriterion):
         every: int | None = None,
         config: RelabelConfig | None = None,
         head: str | nn.Module | None = None,
+        transition: Any = None,
         reduction: Reduction = "mean",
+        weight: Any = None,
+        label_smoothing: float = 0.0,
     ) -> None:
-        super().__init__(model, trusted, warmup_steps, head, reduction)
-        self._use(relabeller(self._reader, self._trusted, None, config, steering, optimizer, every))
+        super().__init__(model, trusted, warmup_steps, head, reduction, weight, label_smoothing)
+        self._use(relabeller(self._reader, self._trusted, None, config, steering, optimizer, every, transition))
 
     @classmethod
     def as_published(
@@ -83,7 +89,7 @@ class MetaLabelNet(MetaCriterion):
             weight_decay: That Adam's weight decay.
             optimizer: Your SGD, Adam or AdamW, to look ahead with its settings and state in place of ``alpha``.
             every: The steps between look-aheads.
-            **options: The plain constructor's other keywords, but for ``steering`` and ``config``.
+            **options: The plain constructor's other keywords, but for ``steering``, ``config`` and ``transition``.
         """
         from ..published.label_network import LabelNetwork  # only this path imports higher
         from ..published.step import LookAhead

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._criterion import full_precision
 from .trusted import TrustedBatch
 
 
@@ -60,7 +61,7 @@ class TrustedTerm:
     """
 
     rows: TrustedBatch
-    weight: float
+    weight: float | Tensor
     offset: Tensor
     frozen: frozenset[Tensor]
     seed: int
@@ -75,21 +76,45 @@ class Targets:
         weight: Each row's weight in the loss: 0 if it is held out, and the gate's value if it is unlabelled.
         count: What ``reduction="mean"`` divides the sum of the rows' losses by.
         trusted: The trusted rows of this step, if any.
+        least_count: A floor under ``count``, so that a batch of unlabelled rows still weighs only as much as the gate.
     """
 
     probs: Tensor
     weight: Tensor
     count: Tensor
     trusted: TrustedTerm | None = None
+    least_count: int = 1
 
     def with_probs(self, probs: Tensor, rows: Tensor) -> "Targets":
         """These targets, but with ``probs`` at full weight where the mask ``rows`` is set."""
         return replace(self, probs=probs.where(rows[:, None], self.probs), weight=self.weight.masked_fill(rows, 1))
 
-    def row_losses(self, logits: Tensor) -> Tensor:
-        """``-weight * sum_c probs[c] * log softmax(logits)[c]``, which is never negative."""
+    def mix(self, shares: Tensor) -> "Targets":
+        """The targets of a batch that mixup or CutMix made, whose row ``i`` is ``shares[i, j]`` of row ``j``.
+
+        A transform gives that matrix as its labels, if it is passed ``arange(batch)``. Spare columns are ignored.
+
+        >>> Targets(torch.eye(2), torch.ones(2), torch.tensor(2.0)).mix(torch.tensor([[0.75, 0.25], [0, 1]])).probs
+        tensor([[0.7500, 0.2500],
+                [0.0000, 1.0000]])
+        """
+        rows = len(self.probs)
+        if shares.dim() != 2 or not len(shares) == rows <= shares.shape[1]:
+            raise ValueError(
+                f"shares has shape {tuple(shares.shape)}, not ({rows}, {rows}). Give the transform arange({rows}) as "
+                "its labels, and the batch size as its number of classes."
+            )
+        mixed = shares[:, :rows].to(self.probs) * self.weight
+        weight = mixed.sum(1)
+        with full_precision(mixed):
+            probs = mixed @ self.probs / weight[:, None].clamp(min=torch.finfo(weight.dtype).tiny)
+        return replace(self, probs=probs, weight=weight)
+
+    def row_losses(self, logits: Tensor, class_weights: Tensor | None = None) -> Tensor:
+        """``-weight * sum_c class_weights[c] * probs[c] * log softmax(logits)[c]``, which is never negative."""
         log_probs = logits.log_softmax(1).clamp(min=torch.finfo(logits.dtype).min)  # 0 * -inf is NaN
-        return torch.linalg.vecdot(log_probs, self.probs.to(logits)) * -self.weight.to(logits)
+        probs = self.probs.to(logits) if class_weights is None else self.probs.to(logits) * class_weights
+        return torch.linalg.vecdot(log_probs, probs) * -self.weight.to(logits)
 
 
 def face_value(labels: Tensor, like: Tensor) -> Tensor:

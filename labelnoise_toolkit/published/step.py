@@ -32,9 +32,13 @@ class PublishedTargets(Targets):
         log_probs = (_VERIFIED_LOGIT * probs).log_softmax(1).where(rows[:, None], self.log_probs)
         return replace(self, probs=log_probs.exp(), log_probs=log_probs)
 
-    def row_losses(self, logits: Tensor) -> Tensor:
+    def mix(self, shares: Tensor) -> Targets:
+        raise ValueError("as_published has no mixup. Use the plain constructor.")
+
+    def row_losses(self, logits: Tensor, class_weights: Tensor | None = None) -> Tensor:
         """``KL(f || y) + H(f) = -sum f log y``. As in the authors' code, it is averaged over the classes."""
-        return -(logits.softmax(1) * self.log_probs.to(logits)).mean(1) * self.weight.to(logits)
+        losses = -(logits.softmax(1) * self.log_probs.to(logits)).mean(1) * self.weight.to(logits)
+        return losses if class_weights is None else losses * (self.probs.to(logits) @ class_weights)
 
 
 def label_targets(label_logits: Tensor) -> Targets:

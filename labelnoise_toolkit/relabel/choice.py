@@ -5,10 +5,12 @@ from typing import Any, Literal
 from .._rows import Storage
 from ..meta.features import FeatureReader
 from ..meta.trusted import TrustedSet
+from ..transition.matrix import check_transition
 from .config import RelabelConfig
 from .kernel import KernelSteering
 from .label_network import NetworkLookAhead
 from .lookahead import LookAhead
+from .noise import ClassNoise
 from .relabeller import Relabeller
 
 SteeringName = Literal["kernel", "lookahead"]
@@ -23,15 +25,17 @@ def relabeller(
     steering: SteeringName,
     optimizer: Any,
     every: int | None,
+    transition: Any,
 ) -> Relabeller:
     """``storage`` is a bank's, and None for a net."""
     config = RelabelConfig() if config is None else config
     if not isinstance(config, RelabelConfig):
         raise TypeError(f"config must be a RelabelConfig, not a {type(config).__name__}. Pass RelabelConfig(...).")
+    noise = ClassNoise(config.anchor_share, None if transition is None else check_transition(transition))
     if steering == "kernel":
         if optimizer is not None or every is not None:
             raise ValueError('optimizer= and every= belong to the look-ahead. Pass steering="lookahead" too.')
-        return Relabeller(reader, None if trusted is None else KernelSteering(trusted, config), config, storage)
+        return Relabeller(reader, noise, None if trusted is None else KernelSteering(trusted, config), config, storage)
     if steering != "lookahead":
         raise ValueError(f'steering must be "kernel" or "lookahead", not {steering!r}.')
     if trusted is None or len(trusted) < 2:
@@ -41,4 +45,5 @@ def relabeller(
 
         optimizer = checked_optimizer(optimizer, reader.model)
     kind = NetworkLookAhead if storage is None else LookAhead
-    return Relabeller(reader, kind(trusted, config, optimizer, _EVERY if every is None else every), config, storage)
+    look_ahead = kind(trusted, config, optimizer, _EVERY if every is None else every)
+    return Relabeller(reader, noise, look_ahead, config, storage)

@@ -11,6 +11,7 @@ from .._devices import send
 from .._distributed import rank, world_size
 from .._models import call, map_tensors, private_rng, to_model
 from .._state import is_set
+from .._weighting import Weighting
 from ..meta.features import FeatureReader, Reading
 from ..meta.teacher import Teacher
 from ..meta.trusted import TrustedSet
@@ -85,7 +86,7 @@ class KernelSteering(Steering):
         return TrustedTerm(batch, weight, self.offset, frozenset(frozen), start)
 
 
-def trusted_loss(term: TrustedTerm, reader: FeatureReader) -> Tensor:
+def trusted_loss(term: TrustedTerm, reader: FeatureReader, weighting: Weighting) -> Tensor:
     """The model runs in its own mode, on copies of its buffers and with a private random stream."""
     model = reader.model
     inputs = map_tensors(_finite, to_model(term.rows.inputs, model))
@@ -97,7 +98,8 @@ def trusted_loss(term: TrustedTerm, reader: FeatureReader) -> Tensor:
     ):
         logits = call(model, inputs)
     true = term.rows.true.to(logits.device, non_blocking=logits.is_cuda)
-    return term.weight * F.cross_entropy(logits.to(term.offset) + term.offset, true, reduction="sum")
+    logits, classes = logits.to(term.offset) + term.offset, weighting.of_classes(term.offset)
+    return term.weight * F.cross_entropy(logits, true, classes, reduction="sum", label_smoothing=weighting.smoothing)
 
 
 def _finite(inputs: Tensor) -> Tensor:

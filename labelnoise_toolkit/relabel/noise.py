@@ -12,6 +12,7 @@ from .anchors import Array, Rows, matrix_from_anchors, rate_from_anchors, read_r
 
 _MOST_CLASSES = 1024  # with more, a refit has under four rows a class, and T would take more memory than the model
 _FOLDS = 4
+_LEAST_KNOWN = 1e-6  # so that no label is impossible
 _ANCHORS_WORTH = 2  # trusted rows a class; enough to speak for a class that has none
 _SHARE_ITERATIONS = 10  # EM stops early, which leaves alone the shares that a near-singular T cannot tell
 
@@ -19,7 +20,7 @@ _SHARE_ITERATIONS = 10  # EM stops early, which leaves alone the shares that a n
 class ClassNoise(Stateful):
     """``P(label j | class c) = T[c, j]``. The rest of the method knows labels only through this.
 
-    ``T`` is counted on trusted rows that keep their given label, and failing those on the model's anchors.
+    Unless it is ``known``, ``T`` is counted on trusted rows that keep their given label, and failing those on anchors.
 
     With over 1,024 classes, ``T`` is uniform noise at one rate, which is estimated likewise.
 
@@ -31,12 +32,17 @@ class ClassNoise(Stateful):
 
     saved = ("columns", "rate", "label_shares", "class_shares", "disagreement")
 
-    def __init__(self, anchor_share: float) -> None:
+    def __init__(self, anchor_share: float, known: Array | None = None) -> None:
         super().__init__()
         self.anchor_share = anchor_share
+        self.known = None if known is None else known.clip(min=_LEAST_KNOWN)
         self.columns = unset()  # row j is log T[:, j], and a last row of zeros serves unlabelled units
         self.rate = unset()  # in its place, with many classes
         self.label_shares, self.class_shares, self.disagreement = unset(), unset(), unset()
+
+    def check_classes(self, classes: int) -> None:
+        if self.known is not None and len(self.known) != classes:
+            raise ValueError(f"transition has {len(self.known)} classes, and the logits {classes}. Pass one that fits.")
 
     def log_likelihood(self, labels: Tensor, like: Tensor) -> Tensor:
         """``log P(label | class)`` for each unit and class. It is flat until the first fit."""
@@ -65,13 +71,18 @@ class ClassNoise(Stateful):
     def fit(self, scores: Tensor, labels: Tensor) -> None:
         """Estimate ``T`` from the anchors of class scores that have not memorised ``labels``."""
         rows = self._read(scores, labels)
-        if scores.shape[1] > _MOST_CLASSES:
+        if self.known is not None:
+            self._store(self.known, scores)
+        elif scores.shape[1] > _MOST_CLASSES:
             self.rate = _upload(np.array(rate_from_anchors(rows, self.anchor_share)), scores)
         else:
             self._store(matrix_from_anchors(rows, self.anchor_share), scores)
 
     def fit_with_trusted(self, scores: Tensor, labels: Tensor, true: Tensor, given: Tensor) -> Tensor:
         """Estimate ``T`` from trusted rows' labels. Return their log-likelihoods, each from the other folds' ``T``."""
+        if self.known is not None:
+            self.fit(scores, labels)
+            return self.log_likelihood(given.to(scores.device), scores)
         recent, labelled = self._read(scores, labels), given >= 0
         if scores.shape[1] > _MOST_CLASSES:
             wrong = (true != given)[labelled].sum().item()

@@ -33,6 +33,7 @@ class Relabeller(Method):
 
     Args:
         reader: Runs the user's model.
+        noise: Gives ``P(label | class)``.
         steering: Gives the scores ``trusted``, if there are verified rows.
         config: The constants.
         storage: For a bank, which averages the model over each row's visits. Without, its weights are averaged.
@@ -41,7 +42,12 @@ class Relabeller(Method):
     saved = ("trusted_accuracy",)
 
     def __init__(
-        self, reader: FeatureReader, steering: Steering | None, config: RelabelConfig, storage: Storage | None = None
+        self,
+        reader: FeatureReader,
+        noise: ClassNoise,
+        steering: Steering | None,
+        config: RelabelConfig,
+        storage: Storage | None = None,
     ) -> None:
         super().__init__()
         rows = None if storage is None else storage.rows
@@ -49,7 +55,7 @@ class Relabeller(Method):
         self.config, self.runs_model = config, storage is None or steering is not None
         self.bank = None if storage is None else Bank(storage, config.lag, steering is not None)
         self.teacher, self.centre, self.window = Teacher(reader), Centre(config.lag), Window()
-        self.steering, self.noise, self.pool = steering, ClassNoise(config.anchor_share), Pool()
+        self.steering, self.noise, self.pool = steering, noise, Pool()
         self.memorisation = Memorisation(config.held_out_share, rows)
         self.gate = Gate(config.boost_scale, config.gain_scale)
         watched = steering is not None and not (steering.has_given and steering.stands_alone)
@@ -87,6 +93,9 @@ class Relabeller(Method):
         probs = target / mass[:, None].clamp(min=torch.finfo(mass.dtype).tiny)
         term = None if self.steering is None else self.steering.draw(self.teacher, units.logits, len(labels), clock)
         return Targets(probs, mass * trained[mine], mass.sum(), term)
+
+    def check_classes(self, classes: int) -> None:
+        self.noise.check_classes(classes)
 
     def _posterior(self, evidence: Evidence, labels: Tensor, trained_on: Tensor) -> Tensor:
         likelihood = self.noise.log_likelihood(labels, evidence.model)
