@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from .transition.matrix import transition_error as transition_error
     from .validation import Accuracy as Accuracy
     from .validation import estimate_accuracy as estimate_accuracy
+    from .votes import Votes as Votes
 
 _MODULES = {
     "_batch": "Batch",
@@ -70,6 +71,7 @@ _MODULES = {
     "transition.estimator": "TransitionEstimator TransitionWarning",
     "transition.matrix": "check_transition transition_error",
     "validation": "Accuracy estimate_accuracy",
+    "votes": "Votes",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

@@ -36,7 +36,7 @@ def as_labels(labels: Any, name: str = "labels") -> NDArray[Any]:
     """One label a row, of any type, none missing."""
     several = (
         f"{name} has several labels a row. Multi-label data is not supported. If they are annotators' votes, pass "
-        "each row's majority, or one annotator's column."
+        "Votes(matrix) to SoftLabelBank, and Votes(matrix).majority elsewhere."
     )
     try:
         array = to_numpy(labels)

@@ -4,18 +4,22 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .._arrays import check_positive
 from .._batch import Batch, check_range
 from .._criterion import Reduction
+from .._models import class_logits
 from .._rows import RowTable, Storage
 from .._state import State
 from ..audit import Suspects, class_names
+from ..relabel.annotators import VoteNoise
 from ..relabel.choice import SteeringName, relabeller
 from ..relabel.config import RelabelConfig
+from ..votes import Votes
 from .criterion import MetaCriterion, refuse_relabel_options
-from .given import GivenLabels
+from .given import GivenLabels, majority_of
 from .trusted import TrustedSource
 
 _GIB = 2**30
@@ -35,7 +39,8 @@ class SoftLabelBank(MetaCriterion):
         trusted: Verified rows outside the training and validation sets, or None: a Dataset or DataLoader of ``(x, y)``,
             of ``(x, y, given)`` if they were drawn from the noisy pool, or of mappings with ``"labels"`` and perhaps
             ``"given"``. Inputs must be as the model takes them.
-        labels: The given class number of every training row, in the dataset's order; -100 for none.
+        labels: The given class number of every training row, in the dataset's order; -100 for none. Or `Votes`, when a
+            batch's target is its rows of their matrix, or of their ``majority``.
         warmup_steps: Training calls at the start in which no label is corrected. None are needed.
         steering: How trusted rows act. ``"kernel"`` is a Gaussian process on the model's features, and also trains on
             some of them. ``"lookahead"`` is the thesis's meta-gradient alone, which moves each row's label.
@@ -71,12 +76,17 @@ class SoftLabelBank(MetaCriterion):
         label_smoothing: float = 0.0,
     ) -> None:
         super().__init__(model, trusted, warmup_steps, head, reduction, weight, label_smoothing)
-        self.labels, self.max_gib = GivenLabels(labels), check_positive(max_gib, "max_gib")
+        self._votes = votes = labels if isinstance(labels, Votes) else None
+        self.labels = GivenLabels(labels if votes is None else votes.majority)
+        self.labels.least_classes = max(self.labels.least_classes, 0 if votes is None else int(votes.label.max()) + 1)
+        self.max_gib = check_positive(max_gib, "max_gib")
         self._check_size(self.labels.least_classes)
         device = None if bank_device is None else torch.device(bank_device)
         self._storage = Storage(len(self.labels), device, min(_FULL_PRECISION_GIB, self.max_gib) * _GIB)
         self._use(
-            relabeller(self._reader, self._trusted, self._storage, config, steering, optimizer, every, transition)
+            relabeller(
+                self._reader, self._trusted, self._storage, config, steering, optimizer, every, transition, votes
+            )
         )
 
     @classmethod
@@ -99,7 +109,7 @@ class SoftLabelBank(MetaCriterion):
         Args:
             model: As for the plain constructor.
             trusted: As for the plain constructor, but required.
-            labels: As for the plain constructor.
+            labels: As for the plain constructor. Of `Votes`, only the majority is read.
             warmup_steps: Training calls of plain cross-entropy at the start.
             alpha: The learning rate of the look-ahead's plain SGD step.
             beta: The learning rate of the label logits. A row's step is proportional to ``1 / (batch * classes)``.
@@ -136,6 +146,22 @@ class SoftLabelBank(MetaCriterion):
         suggested, support = (torch.cat(column) for column in zip(*parts))
         support = support.where(self.method.has_seen(index), torch.nan)
         return self._table(index, self.labels.values, suggested, support, names)
+
+    def annotators(self) -> dict[str, NDArray[Any]]:
+        """With `Votes`: each ``annotator``, their number of ``votes`` and their estimated ``accuracy``, as columns.
+
+        The consensus labels are ``soft_labels.argmax(1)``.
+        """
+        self._require_learning()
+        for part in self.modules():
+            if isinstance(part, VoteNoise):
+                return part.report()
+        raise ValueError("This criterion has no model of annotators. Pass Votes as the plain constructor's labels.")
+
+    def _read(self, output: Any, target: Tensor, inputs: Any, index: Any, sample_weight: Any = None) -> Batch:
+        if self._votes is not None and isinstance(target, Tensor) and target.dim() == 2:
+            target = majority_of(target, class_logits(output).shape[-1])
+        return super()._read(output, target, inputs, index, sample_weight)
 
     def _blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Soft and given labels."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import as_labels
+from .._arrays import UNLABELLED, as_labels
 from .._batch import Batch, check_range, read_index
 from .._state import State, Stateful
 
@@ -53,3 +53,11 @@ class GivenLabels(Stateful):
                 f"The state was learned on other labels ({state['values'].numel():,} rows there, {len(self):,} here). "
                 "Build the criterion from the same rows in the same order."
             )
+
+
+def majority_of(votes: Tensor, classes: int) -> Tensor:
+    """As `Votes.majority`, for a batch's rows of the matrix. A vote that is no class gives -1, which is refused."""
+    cast = votes != UNLABELLED
+    places = votes.long().clamp(0, classes - 1)
+    counts = places.new_zeros(len(votes), classes).scatter_add_(1, places, cast.long())
+    return counts.argmax(1).where(cast.any(1), UNLABELLED).where((~cast | (places == votes)).all(1), -1)

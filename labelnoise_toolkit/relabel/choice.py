@@ -6,6 +6,8 @@ from .._rows import Storage
 from ..meta.features import FeatureReader
 from ..meta.trusted import TrustedSet
 from ..transition.matrix import check_transition
+from ..votes import Votes
+from .annotators import VoteNoise
 from .config import RelabelConfig
 from .kernel import KernelSteering
 from .label_network import NetworkLookAhead
@@ -26,12 +28,16 @@ def relabeller(
     optimizer: Any,
     every: int | None,
     transition: Any,
+    votes: Votes | None = None,
 ) -> Relabeller:
     """``storage`` is a bank's, and None for a net."""
     config = RelabelConfig() if config is None else config
     if not isinstance(config, RelabelConfig):
         raise TypeError(f"config must be a RelabelConfig, not a {type(config).__name__}. Pass RelabelConfig(...).")
-    noise = ClassNoise(config.anchor_share, None if transition is None else check_transition(transition))
+    if votes is not None and transition is not None:
+        raise ValueError("With Votes, each annotator's matrix is learned. Leave transition= out.")
+    known = None if transition is None else check_transition(transition)
+    noise = ClassNoise(config.anchor_share, known) if votes is None else VoteNoise(config.anchor_share, votes)
     if steering == "kernel":
         if optimizer is not None or every is not None:
             raise ValueError('optimizer= and every= belong to the look-ahead. Pass steering="lookahead" too.')

@@ -1,5 +1,7 @@
 """The noise model: how a true class turns into a given label."""
 
+from typing import ClassVar
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from ..meta.values import face_value
 from ..transition.matrix import count_pairs
 from .anchors import Array, Rows, matrix_from_anchors, rate_from_anchors, read_rows, smooth
 
-_MOST_CLASSES = 1024  # with more, a refit has under four rows a class, and T would take more memory than the model
+MOST_CLASSES = 1024  # with more, a refit has under four rows a class, and T would take more memory than the model
 _FOLDS = 4
 _LEAST_KNOWN = 1e-6  # so that no label is impossible
 _ANCHORS_WORTH = 2  # trusted rows a class; enough to speak for a class that has none
@@ -30,7 +32,7 @@ class ClassNoise(Stateful):
         disagreement: The share of recent labels that are not the predicted class.
     """
 
-    saved = ("columns", "rate", "label_shares", "class_shares", "disagreement")
+    saved: ClassVar[tuple[str, ...]] = ("columns", "rate", "label_shares", "class_shares", "disagreement")
 
     def __init__(self, anchor_share: float, known: Array | None = None) -> None:
         super().__init__()
@@ -43,6 +45,13 @@ class ClassNoise(Stateful):
     def check_classes(self, classes: int) -> None:
         if self.known is not None and len(self.known) != classes:
             raise ValueError(f"transition has {len(self.known)} classes, and the logits {classes}. Pass one that fits.")
+
+    def labels_of(self, index: Tensor, labels: Tensor) -> Tensor:
+        """What the other methods here take as the labels of these rows of a bank."""
+        return labels
+
+    def start(self, like: Tensor) -> None:
+        """Called before anything is read from a training batch, with its logits."""
 
     def log_likelihood(self, labels: Tensor, like: Tensor) -> Tensor:
         """``log P(label | class)`` for each unit and class. It is flat until the first fit."""
@@ -73,7 +82,7 @@ class ClassNoise(Stateful):
         rows = self._read(scores, labels)
         if self.known is not None:
             self._store(self.known, scores)
-        elif scores.shape[1] > _MOST_CLASSES:
+        elif scores.shape[1] > MOST_CLASSES:
             self.rate = _upload(np.array(rate_from_anchors(rows, self.anchor_share)), scores)
         else:
             self._store(matrix_from_anchors(rows, self.anchor_share), scores)
@@ -84,7 +93,7 @@ class ClassNoise(Stateful):
             self.fit(scores, labels)
             return self.log_likelihood(given.to(scores.device), scores)
         recent, labelled = self._read(scores, labels), given >= 0
-        if scores.shape[1] > _MOST_CLASSES:
+        if scores.shape[1] > MOST_CLASSES:
             wrong = (true != given)[labelled].sum().item()
             wrong += _ANCHORS_WORTH * rate_from_anchors(recent, self.anchor_share)
             self.rate = _upload(np.array(wrong / (labelled.sum().item() + _ANCHORS_WORTH)), scores)

@@ -13,7 +13,8 @@ from .._state import State, is_set, unset
 from ..meta.features import FeatureReader
 from ..meta.method import Method
 from ..meta.teacher import Teacher
-from ..meta.values import Clock, Examples, Targets, Units, plain_targets
+from ..meta.values import Clock, Examples, Targets, Units, face_value, plain_targets
+from .annotators import VoteNoise
 from .bias import LabelBias
 from .config import RelabelConfig
 from .gate import Gate, has_caught_up
@@ -52,6 +53,7 @@ class Relabeller(Method):
         super().__init__()
         rows = None if storage is None else storage.rows
         self.name = "default" if steering is None else steering.method
+        self.name += ", votes" * isinstance(noise, VoteNoise)
         self.config, self.runs_model = config, storage is None or steering is not None
         self.bank = None if storage is None else Bank(storage, config.lag, steering is not None)
         self.teacher, self.centre, self.window = Teacher(reader), Centre(config.lag), Window()
@@ -66,6 +68,7 @@ class Relabeller(Method):
     @torch.no_grad()
     def learn(self, examples: Examples, units: Units, clock: Clock) -> Targets:
         # What the model and the trusted rows say, over all processes, and averaged over time.
+        units = self._read(examples, units)
         keys = fingerprints(examples.inputs, units.labels) if examples.index is None else examples.index
         opinions = self._consult(examples, units, clock)
         (labels, keys, model, *consulted), mine = gather_rows([units.labels, keys, *opinions])
@@ -96,6 +99,13 @@ class Relabeller(Method):
 
     def check_classes(self, classes: int) -> None:
         self.noise.check_classes(classes)
+
+    def _read(self, examples: Examples, units: Units) -> Units:
+        """From here on, labels are in the noise model's own form."""
+        self.noise.start(units.logits)
+        return (
+            units if examples.index is None else Units(units.logits, self.noise.labels_of(examples.index, units.labels))
+        )
 
     def _posterior(self, evidence: Evidence, labels: Tensor, trained_on: Tensor) -> Tensor:
         likelihood = self.noise.log_likelihood(labels, evidence.model)
@@ -170,7 +180,7 @@ class Relabeller(Method):
     ) -> Tensor:
         """Refit the steering, the noise model and the pool. Return the trusted rows' gain."""
         rows = steering.refit(self.teacher, max(batch_size, LEAST_BATCH), model)
-        true, untrained, likelihood = self._face_value(rows.true, model), slice(len(rows.logits)), None
+        true, untrained, likelihood = face_value(send(rows.true, model), model), slice(len(rows.logits)), None
         if rows.given is None:
             self.noise.fit(self.pool.shifted(model), labels)
         else:
@@ -206,6 +216,7 @@ class Relabeller(Method):
 
     def label_rows(self, index: Tensor, labels: Tensor, like: Tensor) -> Tensor:
         assert self.bank is not None
+        labels = self.noise.labels_of(index, labels)
         given, trained = self._face_value(labels, like), self.memorisation.is_trained(self.memorisation.slots(index))
         posterior = self._posterior(self.bank.read(index, like), labels, given * trained[:, None])
         return posterior.where(self.has_seen(index)[:, None], given + (1 - given.sum(1, keepdim=True)) / like.shape[1])
