@@ -75,6 +75,17 @@ def test_a_move_removes_its_share_of_the_loss_and_earlier_ones_leak():
     assert (moves[6][0] - 1.75 * moves[0][0]).norm() < 1e-3 * moves[0][0].norm()
 
 
+@pytest.mark.parametrize("kind", LOOKAHEAD)
+def test_a_rate_that_is_far_too_high_cannot_spoil_training(kind):
+    model, criterion, x, y = setup(kind, config=lt.RelabelConfig(lookahead_step=1e9), every=1)
+    assert train(model, criterion, x, y, 40).isfinite().all()
+    assert all(value.isfinite().all() for value in criterion.state_dict().values())
+    assert (
+        criterion.method.steering.moves.norm(dim=1).max()
+        < 1.1 * nn.utils.parameters_to_vector(model.parameters()).norm()
+    )
+
+
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "plain"])
 def test_the_unrolled_step_against_finite_differences_of_a_real_optimizer(name):
     model = network()

@@ -38,4 +38,4 @@ class LabelBias(Stateful):
         rows, total, squares = self.sums
         bias = ((total - self.significance * squares.sqrt()) / rows.clamp(min=1)).minimum(self.gain)
         self.label_weight = self.label_weight * (-bias.clamp(min=0) / self.scale).exp()
-        self.sums, self.gain = _KEPT * self.sums, next_gain.to(self.gain)
+        self.sums, self.gain = _KEPT * self.sums, next_gain.to(self.gain).nan_to_num()

@@ -48,7 +48,7 @@ class Gate(Stateful):
             self.open_to(-torch.expm1(-gain / self.gain_scale))
 
     def open_to(self, trust: Tensor) -> None:
-        self.trust = self.trust.maximum(trust.to(self.trust))
+        self.trust = self.trust.fmax(trust.to(self.trust))
 
 
 def has_caught_up(model: Tensor, rival: Tensor, given: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from .config import RelabelConfig
 from .gaussian_process import Prediction
 from .steering import MOST_READ, Steering, TrustedReading, joined_readings
 
+_STEEPEST = 100.0  # nats
 _NEGLIGIBLE = 1e-3  # of the largest tensor's gradient; a smaller one may be rounding error, and is not scaled up fully
 _LEAST_ROWS, _MOST_ROWS = 8, 64  # in a trusted gradient; else as many as in the user's batch, which fits in memory
 
@@ -73,6 +74,9 @@ class LookAhead(Steering):
         # Polyak's rate: to first order it removes a set share of the loss, whatever the model's scale.
         step = direction.mul_(self.config.lookahead_step * loss / (gradient @ direction))
         move.mul_(1 - self.config.lookahead_leak).sub_(from_first_rank(step.nan_to_num_(0, 0, 0)))
+        # That rate has no bound where the gradient vanishes before the loss does, as when a move kills all units.
+        longest = torch.stack([teacher.weights[name].norm().to(move) for name in weights]).norm()
+        move.mul_((longest / move.norm()).nan_to_num_().clamp_(max=1))
         self.refreshes += 1
 
     def refit(self, teacher: Teacher, batch_size: int, like: Tensor) -> TrustedReading:
@@ -139,6 +143,7 @@ def _slope(teacher: Teacher, inputs: Any, logits: Tensor, move: Tensor) -> Tenso
     """A masked class, whose logit is infinite, has none."""
     with teacher.worn(_moved(teacher, move)):
         change = (teacher.reader.read(inputs).logits.to(logits) - logits).nan_to_num_(0, 0, 0)
+        change.clamp_(-_STEEPEST, _STEEPEST)
     return change - change.mean(1, keepdim=True)
 
 

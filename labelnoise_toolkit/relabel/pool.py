@@ -133,7 +133,7 @@ class Pool(Stateful):
 
     def _set(self, weights: Tensor) -> None:
         """Evidence never counts against itself: a negative weight is an artefact of leaving one row out."""
-        self.weights = weights.clamp(min=0).to(self.weights)
+        self.weights = weights.clamp(min=0).to(self.weights).where(weights.isfinite().all(), self.weights)
         self.weights[:1].clamp_(min=_LEAST_MODEL_WEIGHT)
 
 

@@ -103,9 +103,9 @@ class Relabeller(Method):
     def _read(self, examples: Examples, units: Units) -> Units:
         """From here on, labels are in the noise model's own form."""
         self.noise.start(units.logits)
-        return (
-            units if examples.index is None else Units(units.logits, self.noise.labels_of(examples.index, units.labels))
-        )
+        if examples.index is None:
+            return units
+        return Units(units.logits, self.noise.labels_of(examples.index, units.labels))
 
     def _posterior(self, evidence: Evidence, labels: Tensor, trained_on: Tensor) -> Tensor:
         likelihood = self.noise.log_likelihood(labels, evidence.model)
