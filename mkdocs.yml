@@ -4,6 +4,7 @@ nav:
   - Choosing a method: index.md
   - Cleaning a dataset: cleaning.md
   - Loops and frameworks: loops.md
+  - Tokens, pixels and multi-label: positions.md
   - Noise injection: noise.md
   - Methods: methods.md
   - Benchmarks: benchmarks.md

@@ -89,6 +89,14 @@ def bank(trainer: Trainer, trusted: bool = True, published: bool = False, **opti
     return trainer.fit("main", model, trainer.train, made, soft_labels=lambda: made.soft_labels[:_WATCHED_ROWS])
 
 
+def bank_on_votes(trainer: Trainer) -> nn.Module:
+    if trainer.train.votes is None:
+        raise ValueError(f"{trainer.settings.dataset} has no annotators' votes. Leave bank_votes out.")
+    model, votes = trainer.model(), lt.Votes(trainer.train.votes)
+    criterion = lt.SoftLabelBank(model, trainer.trusted.dataset(), votes, warmup_steps=trainer.warmup_steps(EARLY))
+    return trainer.fit("main", model, Rows(trainer.train.x, torch.tensor(votes.majority)), criterion)
+
+
 def net(trainer: Trainer, published: bool = False, **options: Any) -> nn.Module:
     model, trusted, settings = trainer.model(), trainer.trusted.dataset(), trainer.settings
     if published:
@@ -161,5 +169,6 @@ METHODS = {
     "net": _tuned("`MetaLabelNet`", net, ours=True),
     "bank_lookahead": _tuned("`SoftLabelBank`, look-ahead", partial(bank, steering="lookahead"), ours=True),
     "net_lookahead": _tuned("`MetaLabelNet`, look-ahead", partial(net, steering="lookahead"), ours=True),
+    "bank_votes": Method("`SoftLabelBank` on `Votes`", bank_on_votes, trusted=True, ours=True),
     "ceiling": Method("Ceiling: the true labels", plain, takes_unlabelled=True),
 }

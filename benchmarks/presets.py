@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from .methods import METHODS
 from .settings import Settings
 
-EVERY = tuple(METHODS)
-NO_CEILING = tuple(name for name in METHODS if name != "ceiling")
+EVERY = tuple(name for name in METHODS if name != "bank_votes")
+NO_CEILING = tuple(name for name in EVERY if name != "ceiling")
 SIMPLE = ("plain", "cleanlab", "elr", "bank_untrusted", "early_fine_tune", "fine_tune", "bank", "net")
 MATRIX = ("plain", "forward", "reweight", "revision", "bank_untrusted")
 
@@ -157,6 +157,6 @@ PRESETS = {
     "votes": Preset(
         "The thesis's retina protocol, for your own images and votes. Add --set weights=FILE for other pretraining.",
         {"votes": replace(_RETINA, published_warmup=1 / 3, net_lr=1e-4, net_decay=1e-5)},
-        NO_CEILING,
+        (*NO_CEILING, "bank_votes"),
     ),
 }

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .noise.matrices import confusion_based_matrix as confusion_based_matrix
     from .noise.matrices import pair_flip_matrix as pair_flip_matrix
     from .noise.matrices import uniform_matrix as uniform_matrix
+    from .noise.multi_label import MultiLabelNoiser as MultiLabelNoiser
     from .relabel.config import RelabelConfig as RelabelConfig
     from .summary import Summary as Summary
     from .suspects import Suspects as Suspects
@@ -65,6 +66,7 @@ _MODULES = {
     "noise.feature_dependent": "FeatureDependentNoiser feature_spread",
     "noise.local": "LocallyConcentratedNoiser",
     "noise.matrices": "class_map_matrix confusion_based_matrix pair_flip_matrix uniform_matrix",
+    "noise.multi_label": "MultiLabelNoiser",
     "relabel.config": "RelabelConfig",
     "summary": "Summary",
     "suspects": "Suspects read_verified",

@@ -11,6 +11,7 @@ from ._arrays import UNLABELLED, as_floats
 from ._compat import is_sigmoid_output
 from ._devices import LateFaults, on_host, send
 from ._models import class_logits, is_one_logit, logits_of
+from ._positions import Layout, Positions
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Batch:
         autocast: The device type and precision of the caller's autocast block, if any.
         sample_weight: Each row's weight, in the precision of ``logits``, or None. `Criterion` applies it.
         faults: Takes note of bad values that were not read on this call.
+        positions: For tokens, pixels or multi-label data: the labelled positions. Each is then a row of ``logits``,
+            ``output``, ``target`` and ``sample_weight``, while ``inputs`` and ``index`` stay as they were passed.
     """
 
     logits: Tensor
@@ -40,6 +43,7 @@ class Batch:
     autocast: tuple[str, torch.dtype] | None
     sample_weight: Tensor | None = None
     faults: LateFaults = field(default_factory=LateFaults, repr=False)
+    positions: Positions | None = None
 
     def set_aside(self, bad: Tensor, fault: str) -> None:
         """On a call that is not checked: make those rows unlabelled, and have a later call raise the fault."""
@@ -47,32 +51,42 @@ class Batch:
         self.target.masked_fill_(bad, UNLABELLED)
 
 
-def read_pair(output: Any, target: Any, checked: bool = True) -> tuple[Tensor, Tensor]:
-    """Logits with a column for each class, and integer labels of shape (batch,). Their range is not looked at."""
-    raw = logits_of(output)
-    if raw.dim() > 2 or raw.shape[1:] == (0,) or not raw.is_floating_point():
+def read_pair(
+    output: Any, target: Any, layout: Layout, checked: bool = True
+) -> tuple[Tensor, Tensor, Positions | None]:
+    """Logits with a column for each class, a whole label for each of their rows, and the positions that those are from.
+
+    The labels' range is not looked at.
+    """
+    raw = passed = logits_of(output)
+    if 0 in raw.shape[1:] or not raw.is_floating_point():
         raise ValueError(
             f"logits must be floats of shape (batch, classes), or (batch,) for two classes, not {tuple(raw.shape)} "
-            f"{raw.dtype}. Flatten any extra dimensions into the batch."
+            f"{raw.dtype}. Pass the model's output as it is."
         )
     if not isinstance(target, Tensor):
         raise TypeError(f"target must be a tensor of class numbers, not {type(target).__name__}. Encode it first.")
+    positions = Positions.labelled(target) if layout.has_positions(raw) else None
+    if positions is not None:
+        raw, target = layout.take(raw, positions), positions.take(target)
+        positions = Positions(positions.shape, send(positions.kept, raw))
     logits, binary = class_logits(raw), is_one_logit(raw)
     if binary:
-        if is_sigmoid_output(raw):
+        if is_sigmoid_output(passed):
             raise ValueError("The model ends in a sigmoid. Remove that and pass the logit, as for BCEWithLogitsLoss.")
         target = binary_labels(target, checked or on_host(target))
     if target.shape == logits.shape or (binary and target.is_floating_point()):
         raise ValueError(
             "target holds soft or one-hot labels, as mixup makes, but noise is modelled on the label that was "
             f"given. Pass {'0 or 1 for each row, or -100 for none' if binary else 'class numbers of shape (batch,)'}. "
-            "For mixup, SoftLabelBank and MetaLabelNet have criterion.targets(...).mix(shares)."
+            "For mixup, SoftLabelBank and MetaLabelNet have criterion.targets(...).mix(shares). For several labels a "
+            "row, use MetaLabelNet(..., multi_label=True)."
         )
     if target.shape != (len(logits),):
         raise ValueError(f"target has shape {tuple(target.shape)}. Pass one class number a row: ({len(logits)},).")
     if target.is_floating_point():
         raise TypeError(f"target must hold whole class numbers, not {target.dtype}. Use target.long().")
-    return logits, target
+    return logits, target, positions
 
 
 def binary_labels(labels: Tensor, checked: bool = True) -> Tensor:
@@ -113,6 +127,10 @@ def check_labels(batch: Batch, passed: Tensor) -> None:
 
 def read_sample_weight(batch: Batch, passed: Any) -> Tensor:
     weight = passed if isinstance(passed, Tensor) else torch.from_numpy(as_floats(passed, "sample_weight").copy())
+    if (positions := batch.positions) is not None:
+        if weight.shape not in (positions.shape, positions.shape[:1]):
+            raise ValueError(f"sample_weight has shape {tuple(weight.shape)}. Pass one a row, or one a position.")
+        weight = positions.take(weight) if weight.dim() > 1 else weight[positions.example.to(weight.device)]
     if weight.shape != batch.target.shape:
         raise ValueError(f"sample_weight has shape {tuple(weight.shape)}. Pass one a row: ({len(batch.target)},).")
     weight = weight.to(batch.logits.dtype)
@@ -130,10 +148,10 @@ def read_index(batch: Batch, rows: int | None, owner: str) -> Tensor:
     """The batch's checked row numbers. ``rows`` is the size of the training set, if that is known."""
     if batch.index is None:
         raise ValueError(f"{owner} needs each row's position. Wrap the data in IndexedDataset and pass index=i.")
-    index = torch.as_tensor(batch.index)
-    if index.is_floating_point() or index.dtype == torch.bool or index.shape != batch.target.shape:
+    index, (count, *_) = torch.as_tensor(batch.index), (batch.positions or batch.target).shape
+    if index.is_floating_point() or index.dtype == torch.bool or index.shape != (count,):
         raise ValueError(
-            f"index must hold one whole row number for each of the {len(batch.target)} rows, not {index.dtype} of "
+            f"index must hold one whole row number for each of the {count} rows, not {index.dtype} of "
             f"shape {tuple(index.shape)}. Pass the index that IndexedDataset yields."
         )
     index = index.long()

@@ -15,6 +15,7 @@ from ._damage import INCOMPLETE, check_layout, check_precision, check_shapes, ch
 from ._devices import LateFaults, on_host
 from ._distributed import world_size
 from ._models import is_one_logit, logits_of
+from ._positions import Layout, Positions
 from ._rows import RowTable
 from ._state import State, Stateful, is_set, under
 from ._weighting import Weighting
@@ -45,12 +46,15 @@ class Criterion(Stateful):
     tensor(0.7500)
     """
 
+    takes_positions = True  # False for a criterion that keeps a table with one label's worth for each row
+
     def __init__(self, reduction: Reduction = "mean", weight: Any = None, label_smoothing: float = 0.0) -> None:
         super().__init__()
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
         self.reduction = reduction
         self._weighting = Weighting(weight, label_smoothing)
+        self._layout = Layout()
         self.step = 0
         self._classes = 0
         self._device: torch.device | None = None
@@ -73,12 +77,12 @@ class Criterion(Stateful):
 
         Args:
             logits: Shape (batch, classes), or a model output with ``.logits``. A binary model may give one logit a row,
-                of shape (batch,) or (batch, 1).
+                of shape (batch,) or (batch, 1). For tokens or pixels, (batch, classes, ...) or (batch, ..., classes).
             target: Class numbers, shape (batch,). -100 marks an unlabelled row. With one logit they may be floats, or
-                in a column.
+                in a column. For tokens or pixels, (batch, ...), where -100 is padding.
             inputs: What the model was called with: a tensor, a tuple of arguments or a mapping of keywords.
             index: Each row's position in the training set, as `IndexedDataset` yields it.
-            sample_weight: A weight for each row's loss, shape (batch,). A mean divides by the sum of the weights.
+            sample_weight: A weight for each row's loss, or each position's. A mean divides by the sum of the weights.
             **unknown: Refused, so that no setting is dropped without a word.
         """
         if unknown:
@@ -99,20 +103,20 @@ class Criterion(Stateful):
 
     def _loss_of(self, batch: Batch) -> Tensor:
         if nothing_to_do(batch):
-            return self._reduce(batch.logits.sum(1), batch.target.sum())
+            return self._reduce(batch.logits.sum(1), batch.target.sum(), batch.positions)
         with full_precision(batch.logits):
             losses, labelled = self.row_losses(batch), batch.target != UNLABELLED
             if self._weighting.is_plain(batch):
-                loss = self._reduce(losses.where(labelled, 0), labelled.sum())
+                loss = self._reduce(losses.where(labelled, 0), labelled.sum(), batch.positions)
             else:
                 losses, total = self._weighting.apply(losses.where(labelled, 0), batch)
-                loss = self._reduce(losses.where(labelled, 0), total, least=0)
+                loss = self._reduce(losses.where(labelled, 0), total, batch.positions, least=0)
         self._count(batch)
         return loss
 
-    def _reduce(self, losses: Tensor, count: Tensor, least: int = 1) -> Tensor:
+    def _reduce(self, losses: Tensor, count: Tensor, positions: Positions | None, least: int = 1) -> Tensor:
         if self.reduction == "none":
-            return losses
+            return losses if positions is None else positions.spread(losses)
         return losses.sum() if self.reduction == "sum" else losses.sum() / count.clamp(min=least)
 
     def _count(self, batch: Batch) -> None:
@@ -123,7 +127,12 @@ class Criterion(Stateful):
     def _read(self, output: Any, target: Tensor, inputs: Any, index: Any, sample_weight: Any = None) -> Batch:
         raw, learning = logits_of(output), self.training and torch.is_grad_enabled()
         checked = self._is_check_due(learning) or on_host(raw)
-        output, target = read_pair(raw, target, checked)
+        if self._layout.has_positions(raw) and not self.takes_positions:
+            raise ValueError(
+                f"{self._kind()} takes one label a row, and logits of shape (batch, classes), not {tuple(raw.shape)}. "
+                "For tokens or pixels use MetaLabelNet with its default steering, which stores nothing for each."
+            )
+        output, target, positions = read_pair(raw, target, self._layout, checked)
         kind, classes = output.device.type, output.shape[1]
         if self._classes and classes != self._classes:
             columns = "one column, for two classes" if is_one_logit(raw) else f"{classes} columns"
@@ -137,7 +146,7 @@ class Criterion(Stateful):
         logits = output if output.element_size() >= 4 else output.float()
         labels = target.to(output.device, torch.long, copy=not checked)  # a copy, since rows may be set aside in it
         autocast = (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
-        batch = Batch(logits, output, labels, inputs, index, learning, checked, autocast, faults=self._faults)
+        batch = Batch(logits, output, labels, inputs, index, learning, checked, autocast, None, self._faults, positions)
         check_labels(batch, target)
         if sample_weight is not None:
             batch = replace(batch, sample_weight=read_sample_weight(batch, sample_weight))

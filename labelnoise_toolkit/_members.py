@@ -22,6 +22,7 @@ from ._arrays import UNLABELLED, is_sparse
 from ._models import mlp
 from ._scaling import Narrower
 from .meta.bank import SoftLabelBank
+from .votes import Votes
 
 FOLDS = 3
 
@@ -109,6 +110,11 @@ class Recipe(NamedTuple):
     batch_size: int
     lr: float
 
+    def length(self, rows: int) -> tuple[int, int]:
+        """The number of epochs, and of batches in one."""
+        batches = math.ceil(rows / self.batch_size)
+        return max(self.epochs, math.ceil(_LEAST_STEPS / batches)), batches
+
 
 class Networks:
     """An MLP for each fold, trained with `SoftLabelBank`. They see a sparse matrix along its main directions.
@@ -118,9 +124,7 @@ class Networks:
     """
 
     def __init__(self, rows: Rows, recipe: Recipe, folds: Iterable[int]) -> None:
-        self._narrower = Narrower(rows.x, _MOST_DIRECTIONS) if is_sparse(rows.x) else np.asarray
-        points = self._narrower(rows.x)
-        self._mean, self._scale = points.mean(0), np.sqrt(points.var(0).mean()) + 1e-9
+        self._inputs = _Inputs(rows.x)
         x, self._models = self._inputs(rows.x), []
         self.held_out = np.empty((len(x), rows.classes))
         for fold in folds:
@@ -134,8 +138,26 @@ class Networks:
         inputs = self._inputs(x)
         return np.mean([_probabilities(model, inputs) for model in self._models], 0)
 
-    def _inputs(self, x: Any) -> Tensor:
+
+class _Inputs:
+    """Turns standardised features into a network's inputs."""
+
+    def __init__(self, x: Any) -> None:
+        self._narrower = Narrower(x, _MOST_DIRECTIONS) if is_sparse(x) else np.asarray
+        points = self._narrower(x)
+        self._mean, self._scale = points.mean(0), np.sqrt(points.var(0).mean()) + 1e-9
+
+    def __call__(self, x: Any) -> Tensor:
         return torch.as_tensor((self._narrower(x) - self._mean) / self._scale)
+
+
+def consensus(x: Any, votes: Votes, recipe: Recipe) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
+    """Each row's likeliest class, or -100 if it has no vote, and the report on the annotators."""
+    inputs, majority = _Inputs(x)(x).float(), torch.tensor(votes.majority)
+    model = mlp(inputs.shape[1], recipe.hidden, max(int(votes.label.max()) + 1, 2)).float()
+    criterion = SoftLabelBank(model, None, votes, reduction="none")
+    _descend(model, criterion, inputs, majority, torch.ones(len(majority)), recipe)
+    return criterion.soft_labels.argmax(1).where(majority != UNLABELLED, majority).numpy(), criterion.annotators()
 
 
 @torch.no_grad()
@@ -143,7 +165,6 @@ def _probabilities(model: nn.Module, x: Tensor) -> NDArray[np.float64]:
     return torch.cat([model(part.double()).softmax(1) for part in x.split(8192)]).numpy()
 
 
-@torch.enable_grad()
 def _train(x: Tensor, rows: Rows, chosen: NDArray[np.bool_], recipe: Recipe) -> nn.Module:
     given, true, weight = (torch.tensor(column) for column in (rows.given, rows.true, rows.weight))
     verified = torch.tensor(chosen) & (true != UNLABELLED)
@@ -153,10 +174,16 @@ def _train(x: Tensor, rows: Rows, chosen: NDArray[np.bool_], recipe: Recipe) -> 
     columns = [x[verified].float(), true[verified], given[verified]]
     trusted = TensorDataset(*columns[: 2 + bool((columns[2] != UNLABELLED).all())]) if verified.any() else None
     x, given, weight = x[noisy].float(), given[noisy], (weight[noisy] / weight[noisy].mean()).float()
-    batches = math.ceil(len(x) / recipe.batch_size)
-    epochs = max(recipe.epochs, math.ceil(_LEAST_STEPS / batches))
     model = mlp(x.shape[1], recipe.hidden, rows.classes).float()
-    criterion = SoftLabelBank(model, trusted, given, warmup_steps=epochs * batches // 5, reduction="none")
+    warmup_steps = math.prod(recipe.length(len(x))) // 5
+    criterion = SoftLabelBank(model, trusted, given, warmup_steps=warmup_steps, reduction="none")
+    _descend(model, criterion, x, given, weight, recipe)
+    return model.double().eval()  # so that a row's prediction does not depend on its batch
+
+
+@torch.enable_grad()
+def _descend(model: nn.Module, criterion: nn.Module, x: Tensor, given: Tensor, weight: Tensor, recipe: Recipe) -> None:
+    epochs, batches = recipe.length(len(x))
     optimizer = torch.optim.AdamW(model.parameters(), recipe.lr, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * batches)
     for _ in range(epochs):
@@ -166,4 +193,3 @@ def _train(x: Tensor, rows: Rows, chosen: NDArray[np.bool_], recipe: Recipe) -> 
             (criterion(model(inputs), given[index], inputs=inputs, index=index) * weight[index]).mean().backward()
             optimizer.step()
             schedule.step()
-    return model.double().eval()  # so that a row's prediction does not depend on its batch

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from ._positions import Picked
 
 
 def mlp(width: int, hidden: Sequence[int], classes: int) -> nn.Sequential:
@@ -31,7 +34,7 @@ def logits_of(output: Any) -> Tensor:
                 f"The logits could be of shape {tuple(found[0].shape)}, for two classes, or be a later item of this "
                 f"{type(output).__name__}. Make the model return them alone, or in a mapping under 'logits'."
             )
-        if found:
+        if found := found or [item for item in floats if item.dim() > 2]:
             return found[0]
     raise TypeError(f"Found no logits in a {type(output).__name__}. Use a tensor, or an object with .logits.")
 
@@ -54,6 +57,8 @@ def call(model: Callable[..., Any], inputs: Any) -> Tensor:
 
 def call_as_is(model: Callable[..., Any], inputs: Any) -> Tensor:
     """A mapping is passed as keywords, and a tuple or list as positional arguments."""
+    if isinstance(inputs, Picked):
+        return inputs.layout.take(call_as_is(model, inputs.inputs), inputs.positions)
     if isinstance(inputs, Mapping):
         return logits_of(model(**inputs))
     spread = type(inputs) in (tuple, list) and not all(isinstance(item, str) for item in inputs)
@@ -63,6 +68,8 @@ def call_as_is(model: Callable[..., Any], inputs: Any) -> Tensor:
 def map_tensors(function: Callable[[Tensor], Tensor], inputs: Any) -> Any:
     if isinstance(inputs, Tensor):
         return function(inputs)
+    if isinstance(inputs, Picked):
+        return replace(inputs, inputs=map_tensors(function, inputs.inputs))
     if isinstance(inputs, Mapping):
         return {key: map_tensors(function, value) for key, value in inputs.items()}
     if type(inputs) in (tuple, list):

@@ -16,11 +16,12 @@ from ._alignment import Scored, has_index, line_up, read_trusted
 from ._arrays import UNLABELLED, as_floats, as_labels, check_count, check_positive, encode
 from ._blend import Blend
 from ._confidence import Assessment, assess, hear, spans_the_ranking
-from ._members import FOLDS, Linear, Networks, Recipe, Rows
+from ._members import FOLDS, Linear, Networks, Recipe, Rows, consensus
 from ._models import private_rng
 from ._scaling import Standardiser
 from .audit import suspects_table
 from .transition.matrix import normalise_counts
+from .votes import Votes
 
 _FLOATS = [np.float64, np.float32]
 
@@ -47,6 +48,7 @@ class NoisyLabelClassifier(ClassifierMixin, BaseEstimator):
         soft_labels_: The class probabilities of the training rows. A verified row has its verified label.
         transition_: The matrix that the soft labels imply: entry ``[i, j]`` is P(given label j | true class i).
         suspects_: The labelled training rows, most suspect first.
+        annotators_: After a fit to `Votes`, as `SoftLabelBank.annotators` gives. Otherwise None.
     """
 
     def __init__(
@@ -68,7 +70,8 @@ class NoisyLabelClassifier(ClassifierMixin, BaseEstimator):
 
         Args:
             X: Features, dense or sparse, in the order of the labels.
-            y: The given labels, numbers or strings; -100 for none.
+            y: The given labels, numbers or strings; -100 for none. Or `Votes`, whose consensus is learned first, and
+                then serves as the given labels.
             trusted: The verified label of each row, and None, NaN or -100 where there is none. In that form it passes
                 through ``Pipeline`` and ``GridSearchCV``. A pandas column is matched by its index, and a mapping goes
                 from position to label.
@@ -76,6 +79,11 @@ class NoisyLabelClassifier(ClassifierMixin, BaseEstimator):
         """
         counts = check_count(self.epochs, "epochs", 1), check_count(self.batch_size, "batch_size", 1)
         recipe = Recipe(self.hidden_layer_sizes, *counts, check_positive(self.lr, "lr"))
+        seed, annotators = check_random_state(self.random_state).randint(2**31 - 1), None
+        if isinstance(y, Votes):
+            checked = validate_data(self, X, y.majority, accept_sparse="csr", dtype=_FLOATS)[0]
+            with private_rng(seed):
+                y, annotators = consensus(Standardiser(checked)(checked), y, recipe)
         frame, column = X, y
         X, y = validate_data(self, X, None if y is None else _sortable(y), accept_sparse="csr", dtype=_FLOATS)
         check_classification_targets(y)
@@ -91,7 +99,7 @@ class NoisyLabelClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError("Every row is marked trusted, so no noise is left to learn. Put None where unverified.")
         class_weight = _read_class_weights(self.class_weight, classes)
 
-        seed = check_random_state(self.random_state).randint(2**31 - 1)
+        self.annotators_ = annotators
         used = np.random.default_rng(seed).permutation(used)
         fold = np.argsort(np.lexsort((best[used], true[used]))) % FOLDS  # dealt out class by class
         self.classes_, self._standardise = classes.astype(np.result_type(classes, y)), Standardiser(X[used])

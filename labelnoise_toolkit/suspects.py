@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict, namedtuple
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from .summary import Summary, summarise
 from .tables import is_gap, read_table, spelling
 
 Suspect = namedtuple("Suspect", "index given suggested confidence")
+SuspectAt = namedtuple("SuspectAt", "index position given suggested confidence")
 
 _ANSWER = "true_label"
 _FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[=+@-])""")  # where a spreadsheet might start a cell, and run it
@@ -33,6 +34,7 @@ class Suspects:
         assessed: False for a row about which nothing was learned. Its confidence is the other rows' mean.
         verified: True for a row whose true label is known. Its confidence is 0 or 1.
         interval: Bounds on the share of wrong labels, where the table's maker knows them. A slice has none.
+        position: If a row has many labels: which token or label this is, or a column for each axis of an image.
     """
 
     index: NDArray[np.intp]
@@ -42,6 +44,7 @@ class Suspects:
     assessed: NDArray[np.bool_] = field(default_factory=lambda: np.ones(1, bool))
     verified: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(1, bool))
     interval: tuple[float, float] | None = None
+    position: NDArray[np.intp] | None = None
 
     def __post_init__(self) -> None:
         for name in ("assessed", "verified"):
@@ -52,15 +55,18 @@ class Suspects:
 
     def __getitem__(self, rows: Any) -> "Suspects":
         """A table of some rows, by position, slice or mask."""
-        columns: Any = (np.atleast_1d(c[rows]) for c in (*self.to_dict().values(), self.assessed, self.verified))
-        return Suspects(*columns)
+        chosen: Any = [rows] if isinstance(rows, int | np.integer) else rows
+        columns: Any = (getattr(self, name)[chosen] for name in (*Suspect._fields, "assessed", "verified"))
+        return replace(Suspects(*columns), position=None if self.position is None else self.position[chosen])
 
-    def __iter__(self) -> Iterator[Suspect]:
-        return map(Suspect, *(column.tolist() for column in self.to_dict().values()))
+    def __iter__(self) -> Iterator[Any]:
+        return map(
+            Suspect if self.position is None else SuspectAt, *(column.tolist() for column in self.to_dict().values())
+        )
 
     def __repr__(self) -> str:
-        lines = [f"{'index':>8} {'given':>12} {'suggested':>12} {'confidence':>10}"]
-        lines += [f"{i:>8} {a!r:>12} {b!r:>12} {c:>10.3f}" for i, a, b, c in self[:10]]
+        rows = [list(self[:0].to_dict()), *([*map(repr, row[:-1]), f"{row.confidence:.3f}"] for row in self[:10])]
+        lines = [" ".join([f"{first:>8}", *(f"{c:>12}" for c in cells), f"{last:>10}"]) for first, *cells, last in rows]
         return "\n".join(lines + [f"... {len(self):,} rows in all"] * (len(self) > 10))
 
     def summary(self) -> Summary:
@@ -68,11 +74,14 @@ class Suspects:
         return summarise(self)
 
     def to_dict(self) -> dict[str, NDArray[Any]]:
-        """The four columns."""
-        return {name: getattr(self, name) for name in Suspect._fields}
+        """The four columns, and any positions. A pixel's is a tuple."""
+        columns = {name: getattr(self, name) for name in (Suspect if self.position is None else SuspectAt)._fields}
+        if self.position is not None and self.position.ndim > 1:
+            columns["position"] = np.fromiter(map(tuple, self.position.tolist()), object, len(self))
+        return columns
 
     def to_csv(self, path: str | os.PathLike[str], *, show: Mapping[str, Any] | None = None) -> None:
-        """Write the table, with a blank ``true_label`` column to fill in for `read_verified`.
+        """Write the table. Unless it has positions, a blank ``true_label`` column is added for `read_verified`.
 
         Text that a spreadsheet would run as a formula gets an apostrophe before it.
 
@@ -80,7 +89,9 @@ class Suspects:
             path: Where to write it.
             show: More columns for the reader, such as ``{"text": texts}``. Each has an entry for every row of the data.
         """
-        columns = {name: column.tolist() for name, column in self.to_dict().items()} | {_ANSWER: [""] * len(self)}
+        columns = {name: column.tolist() for name, column in self.to_dict().items()}
+        if self.position is None:
+            columns[_ANSWER] = [""] * len(self)
         for name, values in (show or {}).items():
             if name in columns or len(values) <= self.index.max(initial=-1):
                 raise ValueError(f"show[{name!r}] needs a name of its own, and an entry for every row of the data.")

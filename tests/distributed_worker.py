@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import ALL, DEFAULTS, PUBLISHED, T3, assert_same, build, mlp, noisy_blobs, opened, rows_at, setup, train
 from test_loops import Wrapped
+from test_positions import tagged, tagger
 from torch import distributed as dist
 from torch import nn
 from torch.distributed import checkpoint as dcp
@@ -67,6 +68,19 @@ def check_images_under_fsdp2():
     assert_ranks_agree(criterion)
 
 
+def check_tokens():
+    """The ranks have different numbers of sentences and of tokens, and sometimes one has none."""
+    (x, given, trusted), model = tagged(), nn.parallel.DistributedDataParallel(tagger())
+    criterion, optimizer = opened(lt.MetaLabelNet(model, trusted)), torch.optim.SGD(model.parameters(), 0.05)
+    for step in range(9):
+        index = rows_at(step, len(x), 64).tensor_split([0 if step == 5 else 20])[dist.get_rank()]
+        optimizer.zero_grad()
+        criterion(model(x[index]), given[index], inputs=x[index], index=index).backward()
+        optimizer.step()
+    assert_ranks_agree(criterion)
+    assert_ranks_agree(model)
+
+
 def check_distributed_checkpoint():
     def holder(model, criterion):
         return nn.ModuleDict({"model": model, "criterion": criterion})
@@ -104,6 +118,7 @@ def main():
         revise(slice(50, None) if dist.get_rank() else slice(50)), slack_alone, rtol=0, atol=1e-6
     )
     check_images_under_fsdp2()
+    check_tokens()
     check_distributed_checkpoint()
     wraps = [nn.parallel.DistributedDataParallel, sharded]
     if os.environ.get("WITH_ACCELERATE"):

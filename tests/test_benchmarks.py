@@ -16,8 +16,7 @@ for needed in ("matplotlib", "filelock"):
 from benchmarks import models, trainer  # noqa: E402
 from benchmarks.__main__ import main  # noqa: E402
 from benchmarks.datasets import load  # noqa: E402
-from benchmarks.methods import METHODS  # noqa: E402
-from benchmarks.presets import PRESETS  # noqa: E402
+from benchmarks.presets import EVERY, PRESETS  # noqa: E402
 from benchmarks.runner import Workplace, execute  # noqa: E402
 from benchmarks.settings import Run, Settings  # noqa: E402
 
@@ -118,7 +117,8 @@ def test_each_layout_loads_and_trains(layout, tmp_path):
     assert len({*task.train.x.paths, *task.trusted.x.paths, *task.test.x.paths}) == 48 + 15 + 9
     for rows in (task.train, task.trusted, task.test):
         assert torch.equal(rows.x[torch.arange(len(rows))].mean((2, 3)).argmax(1), rows.y)
-    (record,) = command(tmp_path, name, "--methods", "bank", "--jobs", "1", "--set", *changes)
+    method = "bank_votes" if name == "votes" else "bank"
+    (record,) = command(tmp_path, name, "--methods", method, "--jobs", "1", "--set", *changes)
     assert record["accuracy"] > 90 and ("top5" in record) == (name == "webvision")
 
 
@@ -141,7 +141,7 @@ def small(tmp_path_factory):
 _SETTINGS = Settings("cifar10", "small_conv", 4, 0.01, "uniform20", trusted=24, batch=32, flips=(3,), shift=1)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", EVERY)
 def test_each_method_learns(method, small, tmp_path):
     if method == "cleanlab":
         pytest.importorskip("cleanlab")

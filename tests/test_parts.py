@@ -21,7 +21,7 @@ from labelnoise_toolkit.meta.teacher import Teacher
 from labelnoise_toolkit.meta.values import Clock
 from labelnoise_toolkit.relabel.anchors import read_rows
 from labelnoise_toolkit.relabel.bias import LabelBias
-from labelnoise_toolkit.relabel.gate import Gate
+from labelnoise_toolkit.relabel.gate import Gate, echo
 from labelnoise_toolkit.relabel.gaussian_process import GaussianProcess, Prediction
 from labelnoise_toolkit.relabel.memorisation import Memorisation, fingerprints
 from labelnoise_toolkit.relabel.memory import Centre, Recent, RowAverage, Window
@@ -251,11 +251,13 @@ def test_the_teacher_is_the_same_average_of_the_weights_and_runs_on_it():
 def test_centring_removes_a_sudden_swing_and_keeps_a_lasting_bias():
     centre, scores, swing = Centre(0.25), normal(2560, 3) + torch.tensor([0, -5, 0]), torch.tensor([2.0, 0, 0])
     even, sorted_by_class = torch.full_like(scores, 1 / 3), torch.eye(3).double()[[0] * 2560]
-    torch.testing.assert_close(centre.observe(scores, even, 0), scores)
-    torch.testing.assert_close(copy.deepcopy(centre).observe(scores + swing, sorted_by_class, 999), scores + swing)
+    torch.testing.assert_close(centre.observe(scores, even, len(scores), 0), scores)
+    torch.testing.assert_close(
+        copy.deepcopy(centre).observe(scores + swing, sorted_by_class, len(scores), 999), scores + swing
+    )
     recent, lagged = 1 - math.exp(-10), 1 - (999 / 1000) ** 3
     torch.testing.assert_close(
-        centre.observe(scores + swing, even, 999), scores + (1 - recent + lagged) * swing.double()
+        centre.observe(scores + swing, even, len(scores), 999), scores + (1 - recent + lagged) * swing.double()
     )
 
 
@@ -281,3 +283,18 @@ def test_refits_grow_apart_up_to_a_period_and_one_ends_the_warm_up():
 def test_bad_settings_are_refused_by_name(change):
     with pytest.raises(ValueError, match=next(iter(change))):
         lt.RelabelConfig(**change)
+
+
+def test_the_echo_is_the_covariance_of_predictions_and_labels_within_a_class():
+    rng = np.random.default_rng(0)
+    true = rng.integers(3, size=3000)
+    given = lt.UniformNoiser(0.3, 0).corrupt(true)
+    eye, blur = np.eye(3), rng.dirichlet(np.ones(3), 3000)
+
+    def measured(probs, significance):
+        return echo(*map(torch.tensor, (probs, eye[true], eye[given])), significance).item()
+
+    learned = (eye[given] + blur) / 2
+    within = [np.cov(learned[true == c].T, eye[given][true == c].T, ddof=0)[:3, 3:].trace() for c in range(3)]
+    assert measured(learned, 0) == pytest.approx(np.average(within, weights=np.bincount(true)))
+    assert measured((eye[true] + blur) / 2, 2) < 0 < 0.2 < measured(learned, 2) < measured(learned, 0)

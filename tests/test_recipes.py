@@ -107,3 +107,47 @@ def test_a_known_matrix_is_used_and_kept(kind):
     criterion.load_state_dict(criterion.state_dict())
     with pytest.raises(ValueError, match="transition has 2 classes"):
         train(*setup(kind, transition=np.eye(2)), 1)
+
+
+class OnNodes(torch.nn.Module):
+    """A two-layer graph convolution, whose input is the numbers of the nodes that are wanted."""
+
+    def __init__(self, features, neighbours):
+        super().__init__()
+        torch.manual_seed(0)
+        self.pooled = torch.cat([features, features[neighbours].mean(1)], 1)
+        self.neighbours, self.first, self.head = neighbours, torch.nn.Linear(40, 64), torch.nn.Linear(128, 3)
+
+    def forward(self, nodes):
+        hidden = self.first(self.pooled).relu()
+        return self.head(torch.cat([hidden, hidden[self.neighbours].mean(1)], 1)[nodes])
+
+
+@pytest.mark.parametrize("with_trusted", [False, True])
+def test_a_loss_on_some_nodes_of_a_graph(with_trusted):
+    (features, true), nodes = blobs(2000, spread=2.5), torch.arange(2000)
+    given, scores = lt.UniformNoiser(0.4, 0).corrupt(true), []
+    neighbours = (
+        (torch.rand(2000, 2000, generator=torch.Generator().manual_seed(0)) + 0.002 * (true == true[:, None]))
+        .topk(3)
+        .indices
+    )
+    trusted = (
+        torch.utils.data.TensorDataset(nodes[1200:1300], true[1200:1300], given[1200:1300]) if with_trusted else None
+    )
+    for ours in False, True:
+        model = OnNodes(features, neighbours)
+        criterion = lt.SoftLabelBank(model, trusted, given[:1200]).train(ours)
+        train(model, criterion, nodes[:1200], given[:1200], 150, 1200, torch.optim.Adam(model.parameters(), 0.01))
+        scores.append(accuracy(model, nodes[1300:], true[1300:]))
+    assert scores[1] > scores[0] + 10
+
+
+@pytest.mark.parametrize("name", ["MixUp", "CutMix"])
+def test_torchvisions_transforms_give_the_shares_in_which_they_mixed(name):
+    transform = getattr(pytest.importorskip("torchvision.transforms.v2"), name)(num_classes=8)
+    labels = torch.arange(8) % 3
+    images = torch.eye(3)[labels, :, None, None].repeat(1, 1, 16, 16)  # each is the colour of its class
+    targets = lt.MetaLabelNet(torch.nn.Identity(), None).eval().targets(torch.zeros(8, 3), labels)
+    mixed, shares = transform(images, torch.arange(8))
+    torch.testing.assert_close(targets.mix(shares).probs, mixed.mean((2, 3)))

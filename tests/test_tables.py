@@ -42,13 +42,14 @@ def test_every_form_of_a_file_reads_the_same(form, saved):
     table, classes = read_texts(saved(RESAVED[form](TEXTS)))
     expected = [["a, b", "x", "x", "train"], ["c", "y", "y", "test"], ["d", "y", "", "validation"]]
     assert classes == ["x", "y"] and table.to_numpy().tolist() == expected
-    expected = {"a.png": {"cat": 3}, "b.png": {"dog": 3}, "c.png": {"cat": 1, "dog": 1}}
+    expected = {"a.png": ("cat",) * 3, "b.png": ("dog",) * 3, "c.png": ("cat", None, "dog")}
     assert read_ballots(saved(RESAVED[form](VOTES))) == expected
 
 
 def test_a_compressed_file_and_a_path_in_the_last_column_are_read(saved):
     assert len(read_texts(saved(gzip.compress(TEXTS.encode()), "table.csv.gz"))[0]) == 3
-    assert read_ballots(saved(",p,q,image\n0,1,1.0,a.png\n1,0,0,b.png\n")) == {"a.png": {"1": 2}, "b.png": {"0": 2}}
+    ballots = read_ballots(saved(",p,q,image\n0,1,1.0,a.png\n1,0,0,b.png\n"))
+    assert ballots == {"a.png": ("1", "1"), "b.png": ("0", "0")}
 
 
 @pytest.mark.parametrize(

@@ -123,3 +123,18 @@ def test_thousands_of_annotators_take_memory_only_for_their_votes():
     train(model, criterion, X, TRUE, 5)
     assert len(criterion.annotators()["votes"]) == 4800
     assert sum(value.nbytes for value in criterion.state_dict().values()) < 2**19
+
+
+def test_the_classifier_learns_whom_to_believe():
+    matrix = crowd([0.05, 0.7, 0.7, 0.7], gaps=0.1)[:600]
+    votes = lt.Votes(matrix.index_fill(0, torch.tensor([0]), -100))
+    fitted = lt.NoisyLabelClassifier((16,), random_state=0).fit(X[:600].numpy(), votes)
+    assert fitted.annotators_["accuracy"] == pytest.approx([0.95, 0.3, 0.3, 0.3], abs=0.08)
+    assert (
+        (fitted.soft_labels_.argmax(1) == TRUE[:600].numpy()).mean()
+        > 0.93
+        > 0.8
+        > np.mean(votes.majority == TRUE[:600].numpy())
+    )
+    with pytest.raises(ValueError, match="inconsistent numbers"):
+        fitted.fit(X[:50].numpy(), votes)

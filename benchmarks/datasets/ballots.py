@@ -8,8 +8,8 @@ from labelnoise_toolkit.tables import Table, read_table, tidy_labels
 _REMARKS = {"note", "notes", "comment", "comments", "remark", "remarks"}
 
 
-def read_ballots(path: Path) -> dict[str, Counter[str]]:
-    """How many votes each class got, for each image's path."""
+def read_ballots(path: Path) -> dict[str, tuple[str | None, ...]]:
+    """Each annotator's vote, or None, for each image's path."""
     table = read_table(path, least_columns=3)
     images = _image_column(path, table)
     # pandas writes its own index under a blank heading.
@@ -21,13 +21,13 @@ def read_ballots(path: Path) -> dict[str, Counter[str]]:
         raise ValueError(f"{path}: {error}") from error
     columns = [[names[row[i]] for row in table.rows] for i in voters]
     _check_voters(path, [table.headings[i] for i in voters], columns)
-    ballots: dict[str, Counter[str]] = {}
+    ballots: dict[str, tuple[str | None, ...]] = {}
     for row, line, votes in zip(table.rows, table.lines, zip(*columns)):
         key = _image(row[images])
         if key in ballots or not key or not any(votes):
             fault = "repeats an image" if key in ballots else "has no vote" if key else "has no image"
             raise ValueError(f"Line {line} of {path} {fault}: {row}. Give each image one row, with a vote or more.")
-        ballots[key] = Counter(vote for vote in votes if vote)
+        ballots[key] = tuple(vote or None for vote in votes)
     return ballots
 
 

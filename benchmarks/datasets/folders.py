@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -58,7 +59,8 @@ def webvision(folder: Path, settings: Settings, seed: int, cache: Path) -> Task:
 
 def votes(folder: Path, settings: Settings, seed: int, cache: Path) -> Task:
     """Any image folder with a votes.csv: a header, then each image's path and a column for each annotator."""
-    ballots = read_ballots(require(folder / "votes.csv"))
+    cast = read_ballots(require(folder / "votes.csv"))
+    ballots = {key: Counter(vote for vote in row if vote) for key, row in cast.items()}
     names, ties = sorted({name for ballot in ballots.values() for name in ballot}), random.Random(0)
     labels = {
         key: names.index(max(ballot, key=lambda n: (ballot[n], ties.random()))) for key, ballot in ballots.items()
@@ -67,7 +69,9 @@ def votes(folder: Path, settings: Settings, seed: int, cache: Path) -> Task:
     trusted, test = draw(_rows(folder, unanimous, settings), settings.trusted, settings.test)
     assert isinstance(trusted.x, ImageFiles) and isinstance(test.x, ImageFiles)
     held_out = {*trusted.x.paths, *test.x.paths}
-    train = _rows(folder, {key: label for key, label in labels.items() if f"{folder}/{key}" not in held_out}, settings)
+    rest = {key: label for key, label in labels.items() if f"{folder}/{key}" not in held_out}
+    train = _rows(folder, rest, settings)
+    train.votes = torch.tensor([[names.index(vote) if vote else -100 for vote in cast[key]] for key in rest])
     return Task(len(names), train, trusted, test)
 
 

@@ -40,11 +40,12 @@ class ImageFiles(Dataset[Tensor]):
 
 @dataclass
 class Rows:
-    """``given`` is the noisy label that a verified row first had, where that is known."""
+    """``given`` is the noisy label that a verified row first had, where known. ``votes`` has a column an annotator."""
 
     x: Tensor | ImageFiles
     y: Tensor
     given: Tensor | None = None
+    votes: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -52,7 +53,7 @@ class Rows:
     def __getitem__(self, rows: Any) -> "Rows":
         rows, x = torch.arange(len(self))[rows], self.x
         x = x[rows] if isinstance(x, Tensor) else ImageFiles([x.paths[i] for i in rows.tolist()], x.resize, x.size)
-        return Rows(x, self.y[rows], None if self.given is None else self.given[rows])
+        return Rows(x, self.y[rows], *(None if column is None else column[rows] for column in (self.given, self.votes)))
 
     def dataset(self) -> Dataset[Any]:
         columns: list[Any] = [self.x, self.y] if self.given is None else [self.x, self.y, self.given]

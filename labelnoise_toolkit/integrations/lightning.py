@@ -51,7 +51,7 @@ class NoisyLabelModule(LightningModule):
 
     def _evaluate(self, batch: Any, stage: str) -> None:
         inputs, target, _ = split_batch(batch)
-        logits, target = read_pair(self(inputs), target)
+        logits, target, _ = read_pair(self(inputs), target, self.criterion._layout)
         target = target.long()
         labelled = int((target != UNLABELLED).sum())
         loss = nn.functional.cross_entropy(logits.float(), target, reduction="sum")

@@ -45,7 +45,9 @@ class NoisyLabelTrainer(Trainer):
         self.criterion = criterion
         self.model_accepts_loss_kwargs = False
 
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, **_: Any) -> Any:
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, **unused: Any
+    ) -> Any:
         (name,) = self.label_names
         if name not in inputs:
             raise ValueError(f"The batch has no {name!r}, only {list(inputs)}. Name the labels' column in label_names.")
@@ -55,7 +57,7 @@ class NoisyLabelTrainer(Trainer):
         if model.training:
             loss = self.criterion(logits, inputs[name], inputs=arguments, index=inputs.get("index"))
         else:
-            scores, target = read_pair(logits, inputs[name])
+            scores, target, _ = read_pair(logits, inputs[name], self.criterion._layout)
             loss = nn.functional.cross_entropy(scores, target.long())
         # Trainer would drop the first item of anything but a mapping, as the loss.
         return (loss, outputs if isinstance(outputs, Mapping) else {"logits": logits}) if return_outputs else loss

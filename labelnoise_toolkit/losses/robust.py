@@ -100,6 +100,8 @@ class ELR(Criterion):
         label_smoothing: As for `Criterion`.
     """
 
+    takes_positions = False
+
     def __init__(
         self,
         rows: int,

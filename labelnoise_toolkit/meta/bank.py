@@ -15,7 +15,7 @@ from .._rows import RowTable, Storage
 from .._state import State
 from ..audit import Suspects, class_names
 from ..relabel.annotators import VoteNoise
-from ..relabel.choice import SteeringName, relabeller
+from ..relabel.choice import SteeringName, noise_model, relabeller
 from ..relabel.config import RelabelConfig
 from ..votes import Votes
 from .criterion import MetaCriterion, refuse_relabel_options
@@ -83,11 +83,8 @@ class SoftLabelBank(MetaCriterion):
         self._check_size(self.labels.least_classes)
         device = None if bank_device is None else torch.device(bank_device)
         self._storage = Storage(len(self.labels), device, min(_FULL_PRECISION_GIB, self.max_gib) * _GIB)
-        self._use(
-            relabeller(
-                self._reader, self._trusted, self._storage, config, steering, optimizer, every, transition, votes
-            )
-        )
+        noise = noise_model(config, transition, votes=votes)
+        self._use(relabeller(self._reader, self._trusted, self._storage, config, steering, optimizer, every, noise))
 
     @classmethod
     def as_published(

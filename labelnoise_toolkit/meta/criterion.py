@@ -16,6 +16,7 @@ from .._compat import unwrap
 from .._confidence import match_rate
 from .._criterion import Criterion, Reduction, full_precision, nothing_to_do
 from .._models import class_logits, logits_of
+from .._positions import Layout, Picked
 from .._state import State
 from ..audit import Suspects, suspects_table
 from ..relabel.kernel import trusted_loss
@@ -28,6 +29,8 @@ from .rehearsal import try_trusted
 from .trusted import TrustedSet, TrustedSource
 from .values import Clock, Examples, Targets, Units, plain_targets
 from .verified import Verified
+
+_ONE_CLASS_TO_VERIFY = "verify() takes one class a row. With many labels a row, correct them in the data itself."
 
 
 class MetaCriterion(Criterion):
@@ -51,15 +54,18 @@ class MetaCriterion(Criterion):
         reduction: Reduction,
         weight: Any,
         label_smoothing: float,
+        layout: Layout | None = None,
     ) -> None:
         super().__init__(reduction, weight, label_smoothing)
         self.warmup_steps = check_count(warmup_steps, "warmup_steps")
-        self._trusted = None if trusted is None else TrustedSet(trusted)
+        self._model_layout = layout  # the loop may pass the model's logits transposed, so calls have their own
+        self._layout = Layout(layout is not None and layout.multi_label)
+        self._trusted = None if trusted is None else TrustedSet(trusted, layout)
         self.trusted_rows = len(self._trusted or ())
         self._reader = FeatureReader(unwrap(model), head)  # not a module, so the model is not a child
         self._numbering = None if self._trusted is None else NumberingCheck(self._trusted, self._reader)
         self._spans_devices = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
-        self.verified, self._ready = Verified(), False
+        self.verified, self._ready, self._has_had_positions = Verified(), False, self._layout.multi_label
 
     @torch.compiler.disable
     def targets(
@@ -71,17 +77,21 @@ class MetaCriterion(Criterion):
     @torch.compiler.disable
     def loss(self, logits: Any, targets: Targets) -> Tensor:
         """The loss of any logits for those targets. It changes nothing, so it may be called more than once."""
+        if targets.positions is not None:
+            logits = self._layout.take(logits_of(logits), targets.positions)
         logits = class_logits(logits)
         if logits.shape != targets.probs.shape:
             raise ValueError(
                 f"The logits have shape {tuple(logits.shape)} and the targets {tuple(targets.probs.shape)}. "
                 "Pass logits for the same rows as the targets were made for."
             )
-        logits = logits if logits.element_size() >= 4 else logits.float()
+        return self._cross_entropy(logits if logits.element_size() >= 4 else logits.float(), targets)
+
+    def _cross_entropy(self, logits: Tensor, targets: Targets) -> Tensor:
         with full_precision(logits):
             losses = targets.row_losses(logits, self._weighting.of_classes(logits))
             losses = self._weighting.smooth(losses, logits, targets.weight)
-            return self._reduce(losses, targets.count, targets.least_count)
+            return self._reduce(losses, targets.count, targets.positions, targets.least_count)
 
     @torch.compiler.disable
     def trusted_loss(self, targets: Targets) -> Tensor:
@@ -101,11 +111,13 @@ class MetaCriterion(Criterion):
             index: The rows' positions, as passed in ``index=``.
             true: Their class numbers. For a row whose label was right, that is the label.
         """
+        if self._has_had_positions:
+            raise ValueError(_ONE_CLASS_TO_VERIFY)
         self.verified.add(index, true, self._row_count(), self._classes)
 
     @property
     def transition_matrix(self) -> NDArray[np.float64]:
-        """The current estimate of ``T[i, j] = P(label j | true class i)``."""
+        """The current estimate of ``T[i, j] = P(label j | true class i)``. With ``multi_label``, one for each label."""
         self._require_learning()
         matrix = self.method.transition_matrix(self._classes)
         if matrix is None:
@@ -122,7 +134,7 @@ class MetaCriterion(Criterion):
 
     def _loss_of(self, batch: Batch) -> Tensor:
         targets = self._targets_of(batch)
-        loss = self.loss(batch.logits, targets)
+        loss = self._cross_entropy(batch.logits, targets)
         if batch.learning and not self._reader.model.training and loss.requires_grad:
             loss.register_hook(_warn_of_training_in_eval_mode)
         return loss if targets.trusted is None else loss + self.trusted_loss(targets)
@@ -135,32 +147,41 @@ class MetaCriterion(Criterion):
 
     def _targets_of(self, batch: Batch) -> Targets:
         targets = self._unweighted_targets(batch)
+        if batch.positions is not None:
+            targets = replace(targets, positions=batch.positions)
         if self._weighting.is_plain(batch):
             return targets
         with full_precision(batch.logits):
             return weighted(targets, batch, self._weighting.of_classes(batch.logits))
 
     def _unweighted_targets(self, batch: Batch) -> Targets:
-        units = Units(batch.logits, batch.target)
+        units = Units(batch.logits, batch.target, batch.positions)
         if not (batch.learning and self._reader.model.training) or nothing_to_do(batch):
             return plain_targets(units)
-        examples = Examples(batch.inputs, self._index(batch))
+        examples = Examples(self._inputs(batch), self._index(batch))
         if batch.inputs is None and self.method.runs_model:
             raise ValueError(f"{type(self).__name__} needs what the model was called with. Pass inputs=x.")
         if self.verified and examples.index is None:
             raise ValueError("Some rows have been verified, and only their numbers tell which. Pass index=i.")
+        if self.verified and batch.positions is not None:
+            raise ValueError(_ONE_CLASS_TO_VERIFY)
         self._reader.autocast = batch.autocast
         with full_precision(batch.logits):
             if not self._ready:
                 self._check_setup(batch)
-                self._ready = True
-            if self._numbering is not None:
+                self._ready, self._has_had_positions = True, batch.positions is not None
+            if self._numbering is not None and batch.positions is None:
                 self._numbering.observe(examples, batch.logits, batch.target, self.step)
             targets = self.method.learn(examples, units, Clock(self.step, self.warmup_steps))
             if self.verified and examples.index is not None:
                 targets = self.verified.targets(examples.index, targets)
         self._count(batch)
         return replace(targets, trusted=None) if self._spans_devices else targets
+
+    def _inputs(self, batch: Batch) -> Any:
+        if batch.positions is None or self._model_layout is None:
+            return batch.inputs
+        return Picked(batch.inputs, batch.positions, self._model_layout)
 
     def _index(self, batch: Batch) -> Tensor | None:
         raise NotImplementedError
@@ -185,13 +206,18 @@ class MetaCriterion(Criterion):
         check_range(self.verified.true, batch.logits.shape[1], "The verified classes")
         if not self.method.runs_model:
             return
-        made = self._reader.read(batch.inputs).logits
+        made = self._reader.read(self._inputs(batch)).logits
         if made.shape != batch.logits.shape:
             raise ValueError(
                 f"The model makes logits of shape {tuple(made.shape)} from these inputs, but the call has "
                 f"{tuple(batch.logits.shape)}. Pass the model's whole output, and do any reshaping inside the model."
             )
         if self._trusted is not None:
+            if self._trusted.has_positions != (batch.positions is not None):
+                raise ValueError(
+                    "Either the trusted rows or the training rows have one label each, and the others many. Give "
+                    "the trusted rows labels of the same form: whole class numbers, and not one-hot."
+                )
             self._trusted.check(made.shape[1])
             try_trusted(self._trusted, self._reader, MOST_READ, made.shape[1], len(made))
 
@@ -200,7 +226,9 @@ class MetaCriterion(Criterion):
             raise ValueError(f"Nothing is learned yet: train past the {self.warmup_steps} warm-up steps first.")
 
     def _use(self, method: Method) -> None:
-        self.method = method
+        if not method.takes_positions and (self._layout.multi_label or getattr(self._trusted, "has_positions", False)):
+            raise ValueError("The look-ahead and as_published take one label a row. Use the default steering.")
+        self.method, self.takes_positions = method, method.takes_positions
         self._unlearned = deepcopy(method.state_dict())  # what older saved state lacks starts from this
 
     def _kind(self) -> str:

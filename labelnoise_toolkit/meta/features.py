@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._compat import is_sharded
 from .._models import call_as_is, class_logits, evaluating, is_one_logit
+from .._positions import Picked
 
 _MOST_LAYERS = 3
 
@@ -53,7 +54,9 @@ class FeatureReader:
         self.autocast: tuple[str, torch.dtype] | None = None  # as the user's loop has it
 
     def read(self, inputs: Any) -> Reading:
-        """The features and logits of any inputs, in eval mode."""
+        """The features and logits of any inputs, in eval mode. Positions have no features."""
+        if isinstance(inputs, Picked):
+            return Reading([], class_logits(self._watch([], inputs)[2]))
         if self._names is None:
             self._names = self._choose(inputs)
         if not (self._images and isinstance(inputs, Tensor) and len(inputs) >= 32):

@@ -15,10 +15,11 @@ class Method(Stateful):
     Attributes:
         name: Recorded in saved state, so that one method's state is not loaded into another.
         runs_model: Whether it needs a batch's inputs.
+        takes_positions: Whether an example may have a label at each of many positions.
     """
 
     name: str
-    runs_model = True
+    runs_model, takes_positions = True, False
 
     def learn(self, examples: Examples, units: Units, clock: Clock) -> Targets:
         """Learn from a batch, and give its targets. During warm-up those must be the given labels."""

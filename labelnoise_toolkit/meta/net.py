@@ -1,6 +1,7 @@
 """`MetaLabelNet`: a learned function from inputs to soft labels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,19 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
+from .._arrays import check_count
 from .._batch import Batch, binary_labels, check_range, read_index
 from .._criterion import Reduction
-from .._models import to_model
+from .._models import is_one_logit, to_model
+from .._positions import Layout, Picked, Positions
 from ..audit import Suspects, class_names
 from ..data import ordered_batches, split_batch
-from ..relabel.choice import SteeringName, relabeller
+from ..relabel.choice import SteeringName, noise_model, relabeller
 from ..relabel.config import RelabelConfig
 from .criterion import MetaCriterion, refuse_relabel_options
 from .teacher import Teacher
 from .trusted import TrustedSource
+from .verdicts import Judged, judge, most_suspect
 
 
 class MetaLabelNet(MetaCriterion):
@@ -29,10 +33,14 @@ class MetaLabelNet(MetaCriterion):
     ``index=i`` too, or memorisation goes unseen. By default it has no label network and takes no meta-gradient step.
     With ``steering="lookahead"`` it has both, on this stable base; `as_published` is the thesis's own algorithm.
 
+    It also takes tokens and pixels: logits with extra dimensions, and a target with -100 for padding.
+
     Args:
         model: The model that you train. It is never changed; an average of its trainable weights is kept.
         trusted: Verified rows, as for `SoftLabelBank`, or None.
         warmup_steps: Training calls at the start in which no label is corrected. None are needed.
+        multi_label: Whether logits and targets are both (batch, labels), as for ``BCEWithLogitsLoss``. Each label
+            then has its own noise rates. -100 leaves one out of the loss.
         steering: How trusted rows act. ``"kernel"`` is a Gaussian process on the model's features, and also trains on
             some of them. ``"lookahead"`` is the thesis's meta-gradient alone, which trains a small label network.
         optimizer: For the look-ahead: your SGD, Adam or AdamW, whose step ``higher`` then unrolls.
@@ -51,6 +59,7 @@ class MetaLabelNet(MetaCriterion):
         trusted: TrustedSource | None,
         *,
         warmup_steps: int = 0,
+        multi_label: bool = False,
         steering: SteeringName = "kernel",
         optimizer: torch.optim.Optimizer | None = None,
         every: int | None = None,
@@ -61,8 +70,9 @@ class MetaLabelNet(MetaCriterion):
         weight: Any = None,
         label_smoothing: float = 0.0,
     ) -> None:
-        super().__init__(model, trusted, warmup_steps, head, reduction, weight, label_smoothing)
-        self._use(relabeller(self._reader, self._trusted, None, config, steering, optimizer, every, transition))
+        super().__init__(model, trusted, warmup_steps, head, reduction, weight, label_smoothing, Layout(multi_label))
+        noise = noise_model(config, transition, multi_label=multi_label)
+        self._use(relabeller(self._reader, self._trusted, None, config, steering, optimizer, every, noise))
 
     @classmethod
     def as_published(
@@ -100,49 +110,77 @@ class MetaLabelNet(MetaCriterion):
         criterion._use(LabelNetwork(look_ahead, Teacher(criterion._reader), beta, weight_decay))
         return criterion
 
-    @torch.no_grad()
     def soft_labels(self, inputs: Any, given: Any = None) -> Tensor:
         """Class probabilities for a batch of inputs, seen or new. Before training they are the model's own.
 
         Args:
             inputs: A batch, as the model takes it.
-            given: The rows' noisy labels, if they have any.
+            given: The rows' noisy labels, if they have any. With many labels a row they are needed, and the result has
+                their shape and then the classes, with zeros at the padding.
         """
-        inputs = to_model(inputs, self._reader.model)
-        self._follow(next(self._reader.model.parameters(), torch.empty(0)).device)
-        return self.method.label_inputs(inputs, None if given is None else self._given(given))
+        labels, positions = (None, None) if given is None else self._given(given)
+        probs = self._posteriors(inputs, labels, positions)
+        return probs if positions is None else positions.spread(probs)
 
-    def _given(self, labels: Any) -> Tensor:
-        given = binary_labels(labels if isinstance(labels, Tensor) else torch.tensor(np.asarray(labels)))
-        if given.dim() != 1 or given.is_floating_point():
-            raise TypeError("given must hold one whole class number a row, or -100 for a row that has none.")
-        if self._classes:
-            check_range(given, self._classes, "given")
-        return given.long()
-
-    def suspects(self, loader: Iterable[Any] | Dataset[Any], *, classes: Any = None, progress: bool = True) -> Suspects:
+    def suspects(
+        self,
+        loader: Iterable[Any] | Dataset[Any],
+        *,
+        classes: Any = None,
+        progress: bool = True,
+        most_positions: int = 1_000_000,
+    ) -> Suspects:
         """Every labelled row of a loader or dataset that has not been verified, most suspect first.
 
         Args:
             loader: Yields ``(x, y)``, ``(x, y, index)`` or mappings. Without an index it must not shuffle.
             classes: Names for the classes in the table.
             progress: Show a progress bar.
+            most_positions: With many labels a row, the table has an entry for each, up to this many.
         """
         self._require_learning()
-        names, parts, seen = class_names(classes, self._classes), [], 0
-        batches = ordered_batches(loader, indexed_may_shuffle=True)
+        names, most = class_names(classes, self._classes), check_count(most_positions, "most_positions", 1)
+        batches = self._judged(loader, progress)
+        if (first := next(batches, None)) is None:
+            raise ValueError("The loader gave no batches. Check that it is neither empty nor a used-up iterator.")
+        if first.position.shape[1]:
+            return most_suspect(chain([first], batches), most, names)
+        index, _, given, best, own = (torch.cat(column) for column in zip(first, *batches))
+        return self._table(index, given, best, own, names)
+
+    def _judged(self, loader: Iterable[Any] | Dataset[Any], progress: bool) -> Iterator[Judged]:
+        seen, batches = 0, ordered_batches(loader, indexed_may_shuffle=True)
         for batch in tqdm(batches, desc="labelling", disable=None if progress else True, leave=False):
             inputs, given, index = split_batch(batch)
             if given is None:
                 raise ValueError("The loader gives no labels to check. Make it yield (x, y).")
-            probs, given = self.soft_labels(inputs, given).cpu(), self._given(given).cpu()
+            labels, positions = self._given(given)
             index = torch.arange(seen, seen + len(given)) if index is None else index.cpu()
-            parts.append((index, given, probs.argmax(1), probs.gather(1, given.clamp(min=0)[:, None])[:, 0]))
+            yield judge(self._posteriors(inputs, labels, positions).cpu(), labels, index, positions)
             seen += len(given)
-        if not parts:
-            raise ValueError("The loader gave no batches. Check that it is neither empty nor a used-up iterator.")
-        index, given, best, own = (torch.cat(column) for column in zip(*parts))
-        return self._table(index, given, best, own, names)
+
+    @torch.no_grad()
+    def _posteriors(self, inputs: Any, labels: Tensor | None, positions: Positions | None) -> Tensor:
+        if positions is not None:
+            assert self._model_layout is not None
+            inputs = Picked(inputs, positions, self._model_layout)
+        elif self._has_had_positions:
+            raise ValueError("Each row has many labels. Pass them all as given, with -100 at the padding.")
+        self._follow(next(self._reader.model.parameters(), torch.empty(0)).device)
+        return self.method.label_inputs(to_model(inputs, self._reader.model), labels)
+
+    def _given(self, labels: Any) -> tuple[Tensor, Positions | None]:
+        """A label for each row or labelled position, on the host."""
+        given, positions = (labels if isinstance(labels, Tensor) else torch.tensor(np.asarray(labels))).cpu(), None
+        if self.takes_positions and given.dim() > 1 and (self._has_had_positions or not is_one_logit(given)):
+            positions = Positions.labelled(given)
+            given = positions.take(given)
+        given = binary_labels(given)
+        if given.dim() != 1 or given.is_floating_point():
+            raise TypeError("given must hold one whole class number a row, or -100 for a row that has none.")
+        if self._classes:
+            check_range(given, self._classes, "given")
+        return given.long(), positions
 
     def _index(self, batch: Batch) -> Tensor | None:
         """Any whole numbers that tell rows apart will do. Another kind of index is not needed, and so is ignored."""

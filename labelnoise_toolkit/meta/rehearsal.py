@@ -18,7 +18,8 @@ def try_trusted(
     model, logits, true = reader.model, [], []
     size = _LEAST_BATCH if is_sharded(model) else max(batch_size, _LEAST_BATCH)  # FSDP needs equally many passes
     with borrowed(model, {}):
-        for batch in trusted.batches(0, count, size, classes):
+        for whole in trusted.batches(0, count, size, classes):
+            batch = whole.thinned(min(count, len(trusted)))
             try:
                 logits.append(reader.read(to_model(batch.inputs, model)).logits)
             except torch.OutOfMemoryError:

@@ -4,9 +4,9 @@ import copy
 import random
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,25 +25,52 @@ from torch.utils.data import (
 
 from .._batch import binary_labels, check_range
 from .._devices import send
-from .._models import map_tensors, private_rng
+from .._models import is_one_logit, map_tensors, private_rng
+from .._positions import Layout, Picked, Positions, spread_sample
 from ..data import LABEL_KEYS, IndexedDataset, model_inputs
 
 _MAX_STREAMED_ROWS = 100_000
 _MOST_CHECKED_ROWS = 2**14  # of a dataset that has to load a row to give its label
+_PROBED_ROWS = 8  # a few, since labels for one position each look like a column
+_MOST_POSITIONS = 2**16  # in one reading of the trusted rows
+
+
+class TrustedLabels(NamedTuple):
+    """``place`` is each one's position in its row, if a row has many."""
+
+    true: Tensor
+    given: Tensor | None
+    place: Tensor | None
 
 
 @dataclass
 class TrustedBatch:
+    """If a row has many labels, ``inputs`` are `Picked`, and the labels are those of its positions."""
+
     inputs: Any
     true: Tensor
     given: Tensor | None
 
+    @property
+    def labels(self) -> TrustedLabels:
+        place = self.inputs.positions.place if isinstance(self.inputs, Picked) else None
+        return TrustedLabels(self.true, self.given, place)
+
     def check(self, classes: int) -> None:
-        if self.true.min() < 0:
+        if (self.true < 0).any():
             raise ValueError("A trusted row has a negative label. Keep only rows whose class was verified.")
         check_range(self.true, classes, "The trusted set")
         if self.given is not None:
             check_range(self.given, classes, "The trusted set's third column, the label first given,")
+
+    def thinned(self, rows_read: int) -> "TrustedBatch":
+        """With so few positions that ``rows_read`` such rows take a bounded amount of memory."""
+        if not isinstance(self.inputs, Picked):
+            return self
+        positions = self.inputs.positions
+        chosen = spread_sample(len(self.true), _MOST_POSITIONS * positions.shape[0] // rows_read)
+        inputs = replace(self.inputs, positions=positions.only(chosen))
+        return TrustedBatch(inputs, self.true[chosen], None if self.given is None else self.given[chosen])
 
 
 class TrustedSet:
@@ -51,9 +78,15 @@ class TrustedSet:
 
     A loader lends its dataset, its choice of rows and its ``collate_fn``. It is never iterated, so a batch depends
     on its position alone and a resumed run sees the same rows. A stream is read once into memory.
+
+    With a ``layout``, a row may have a label at each of many positions.
+
+    Attributes:
+        has_positions: Whether they do.
     """
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, layout: Layout | None = None) -> None:
+        self._layout, self.has_positions = layout, layout is not None and layout.multi_label
         self._collate: Any = _collate
         rows = None
         if isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset):
@@ -87,15 +120,15 @@ class TrustedSet:
             labels = (column if column.is_floating_point() else column.long() for column in source.tensors[1:])
             self._columns = [*source.tensors[:1], *(column.cpu() for column in labels)]
         self._order = positions[torch.randperm(len(positions), generator=torch.Generator().manual_seed(0))]
-        self.take(0, 2)
+        self.has_positions = isinstance(self.take(0, _PROBED_ROWS).inputs, Picked)
 
     def __len__(self) -> int:
         return len(self._order)
 
     def check(self, classes: int) -> None:
         """Refuse now a row that would be refused when its turn came."""
-        if self._columns is not None:
-            _split([None, *(labels[self._order] for labels in self._columns[1:])]).check(classes)
+        if self._columns is not None and not self.has_positions:
+            self._split([None, *(labels[self._order] for labels in self._columns[1:])]).check(classes)
         else:
             for _ in self.batches(0, _MOST_CHECKED_ROWS, 32, classes):
                 pass
@@ -110,9 +143,9 @@ class TrustedSet:
         """``count`` rows from position ``start``, or all of them if there are fewer."""
         rows = self._order[torch.arange(start, start + min(count, len(self))) % len(self)]
         if self._columns is not None:
-            return _split([column.index_select(0, send(rows, column)) for column in self._columns])
+            return self._split([column.index_select(0, send(rows, column)) for column in self._columns])
         with _private_streams(start):
-            return _split(self._collate([self._source[row] for row in rows.tolist()]))
+            return self._split(self._collate([self._source[row] for row in rows.tolist()]))
 
     def batches(self, start: int, count: int, size: int, classes: int | None) -> Iterator[TrustedBatch]:
         """The same rows as `take`, in batches. Their labels are checked if ``classes`` is given."""
@@ -122,6 +155,18 @@ class TrustedSet:
             if classes is not None:
                 batch.check(classes)
             yield batch
+
+    def _split(self, batch: Any) -> TrustedBatch:
+        inputs, true, given = _columns_of(batch)
+        inputs = map_tensors(Tensor.detach, inputs)
+        many = isinstance(true, Tensor) and (self.has_positions or not is_one_logit(true))
+        if many and self._layout is not None:
+            if given is not None and getattr(given, "shape", None) != true.shape:
+                raise ValueError("The trusted rows' true and given labels differ in shape. Pad both alike, with -100.")
+            positions = Positions.labelled(true.cpu())
+            inputs, true = Picked(inputs, positions, self._layout), positions.take(true.cpu())
+            given = None if given is None else positions.take(given.cpu())
+        return TrustedBatch(inputs, *_whole_labels(true, given))
 
 
 def _sampled_rows(loader: DataLoader[Any]) -> list[int] | None:
@@ -162,14 +207,15 @@ def _with_plain_labels(row: Any) -> Any:
     return (*row[:1], *map(plain, row[1:])) if isinstance(row, tuple | list) else row
 
 
-def _split(batch: Any) -> TrustedBatch:
-    inputs: Any
+def _columns_of(batch: Any) -> tuple[Any, Any, Any]:
     if isinstance(batch, Mapping) and any(key in batch for key in LABEL_KEYS):
-        inputs, true, given = model_inputs(batch), batch.get("labels", batch.get("label")), batch.get("given")
-    elif isinstance(batch, tuple | list) and len(batch) in (2, 3):
-        inputs, true, given = (*batch, None)[:3]
-    else:
-        raise ValueError("A trusted row must be (x, y), (x, y, given), or a mapping with a 'labels' entry.")
+        return model_inputs(batch), batch.get("labels", batch.get("label")), batch.get("given")
+    if isinstance(batch, tuple | list) and len(batch) in (2, 3):
+        return batch[0], batch[1], batch[2] if len(batch) > 2 else None
+    raise ValueError("A trusted row must be (x, y), (x, y, given), or a mapping with a 'labels' entry.")
+
+
+def _whole_labels(true: Any, given: Any) -> tuple[Tensor, Tensor | None]:
     if isinstance(true, Tensor):  # beside whole labels, a column of floats is more likely to hold weights
         if isinstance(given, Tensor) and (true.is_floating_point() or not given.is_floating_point()):
             given = binary_labels(given)
@@ -178,9 +224,9 @@ def _split(batch: Any) -> TrustedBatch:
         if not isinstance(labels, Tensor) or labels.dim() != 1 or labels.is_floating_point():
             raise TypeError(
                 "Each trusted label must be one whole class number. Encode names as numbers, and put several "
-                "inputs in a tuple: ((a, b), y)."
+                "inputs in a tuple: ((a, b), y). For tokens, pixels or several labels a row, use MetaLabelNet."
             )
-    return TrustedBatch(map_tensors(Tensor.detach, inputs), true.long(), None if given is None else given.long())
+    return true.long(), None if given is None else given.long()
 
 
 @contextmanager

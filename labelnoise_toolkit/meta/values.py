@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._criterion import full_precision
+from .._positions import Positions
 from .trusted import TrustedBatch
 
 
@@ -42,10 +43,12 @@ class Units:
     Attributes:
         logits: The live model's, of shape (units, classes).
         labels: As they were given. Only a noise model reads them.
+        positions: Where each is in the batch, if an example has many.
     """
 
     logits: Tensor
     labels: Tensor
+    positions: Positions | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Targets:
         count: What ``reduction="mean"`` divides the sum of the rows' losses by.
         trusted: The trusted rows of this step, if any.
         least_count: A floor under ``count``, so that a batch of unlabelled rows still weighs only as much as the gate.
+        positions: For tokens, pixels or multi-label data: the labelled positions, each of which is a row here.
     """
 
     probs: Tensor
@@ -84,6 +88,7 @@ class Targets:
     count: Tensor
     trusted: TrustedTerm | None = None
     least_count: int = 1
+    positions: Positions | None = None
 
     def with_probs(self, probs: Tensor, rows: Tensor) -> "Targets":
         """These targets, but with ``probs`` at full weight where the mask ``rows`` is set."""
@@ -98,6 +103,8 @@ class Targets:
         tensor([[0.7500, 0.2500],
                 [0.0000, 1.0000]])
         """
+        if self.positions is not None:
+            raise ValueError("mix() takes one label a row. For tokens or pixels, cut and paste the labels themselves.")
         rows = len(self.probs)
         if shares.dim() != 2 or not len(shares) == rows <= shares.shape[1]:
             raise ValueError(

@@ -28,9 +28,7 @@ class Noiser(ABC):
     classes_: NDArray[Any]
 
     def __init__(self, random_state: RandomState, classes: Any) -> None:
-        if random_state is not None and not isinstance(random_state, np.random.Generator | np.random.RandomState):
-            check_count(random_state, "random_state")
-        self.random_state, self.classes = random_state, classes
+        self.random_state, self.classes = checked_seed(random_state), classes
 
     def corrupt(self, labels: Any, features: Any = None, *, probs: Any = None) -> Any:
         """Return noisy labels in the type of ``labels``, which is left alone.
@@ -49,7 +47,7 @@ class Noiser(ABC):
         if not (whole := labelled.all()):
             codes, features, probs = codes[labelled], _select(features, labelled), _select(probs, labelled)
         true = codes.astype(np.min_scalar_type(len(names)))  # a copy, and mostly an eighth of the memory to pass over
-        noisy = self._flip(true, len(names), self._generator(), features, probs)
+        noisy = self._flip(true, len(names), generator(self.random_state), features, probs)
         values = noisy.astype(names.dtype) if np.array_equal(names, np.arange(len(names))) else names[noisy]
         flipped = noisy != true
         if not whole:
@@ -66,10 +64,6 @@ class Noiser(ABC):
         """The matrix that the last `corrupt` call realised: the share of class i that was given label j."""
         return normalise_counts(count_pairs(*self._pairs, len(self.classes_)))
 
-    def _generator(self) -> np.random.Generator:
-        state = copy.deepcopy(self.random_state)  # a caller's generator is not advanced
-        return np.random.default_rng(state.randint(2**31) if isinstance(state, np.random.RandomState) else state)
-
     def _read(self, labels: Any, probs: Any) -> tuple[NDArray[Any], NDArray[Any], Any]:
         """Each label's class number, the classes, and ``probs`` as `_flip` is to see them."""
         return *encode(as_labels(labels), self.classes), line_up(probs, labels, "probs")
@@ -79,6 +73,17 @@ class Noiser(ABC):
         self, true: NDArray[Any], classes: int, rng: np.random.Generator, features: Any, probs: Any
     ) -> NDArray[Any]:
         """Noisy class numbers for true ones, which come in the smallest type that holds ``classes``."""
+
+
+def checked_seed(random_state: RandomState) -> RandomState:
+    if random_state is not None and not isinstance(random_state, np.random.Generator | np.random.RandomState):
+        check_count(random_state, "random_state")
+    return random_state
+
+
+def generator(random_state: RandomState) -> np.random.Generator:
+    state = copy.deepcopy(random_state)  # a caller's generator is not advanced
+    return np.random.default_rng(state.randint(2**31) if isinstance(state, np.random.RandomState) else state)
 
 
 def flip_budget(rate: float, rows: int) -> int:

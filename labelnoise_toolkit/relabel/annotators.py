@@ -28,6 +28,7 @@ class VoteNoise(ClassNoise):
     An annotator with few votes is drawn towards one who has their accuracy and everyone's confusions.
     """
 
+    suffix = ", votes"
     saved = (*ClassNoise.saved, "votes", "majority", "consensus", "beliefs", "likelihoods", "accuracy", "uncounted")
 
     def __init__(self, anchor_share: float, votes: Votes) -> None:

@@ -12,11 +12,30 @@ from .config import RelabelConfig
 from .kernel import KernelSteering
 from .label_network import NetworkLookAhead
 from .lookahead import LookAhead
+from .multi_label import LabelNoise
 from .noise import ClassNoise
 from .relabeller import Relabeller
 
 SteeringName = Literal["kernel", "lookahead"]
 _EVERY = 8
+
+
+def _checked(config: RelabelConfig | None) -> RelabelConfig:
+    config = RelabelConfig() if config is None else config
+    if not isinstance(config, RelabelConfig):
+        raise TypeError(f"config must be a RelabelConfig, not a {type(config).__name__}. Pass RelabelConfig(...).")
+    return config
+
+
+def noise_model(
+    config: RelabelConfig | None, transition: Any, *, votes: Votes | None = None, multi_label: bool = False
+) -> ClassNoise:
+    share = _checked(config).anchor_share
+    if votes is None and not multi_label:
+        return ClassNoise(share, None if transition is None else check_transition(transition))
+    if transition is not None:
+        raise ValueError("With Votes or multi_label, a matrix is learned for each. Leave transition= out.")
+    return LabelNoise(share) if votes is None else VoteNoise(share, votes)
 
 
 def relabeller(
@@ -27,17 +46,10 @@ def relabeller(
     steering: SteeringName,
     optimizer: Any,
     every: int | None,
-    transition: Any,
-    votes: Votes | None = None,
+    noise: ClassNoise,
 ) -> Relabeller:
     """``storage`` is a bank's, and None for a net."""
-    config = RelabelConfig() if config is None else config
-    if not isinstance(config, RelabelConfig):
-        raise TypeError(f"config must be a RelabelConfig, not a {type(config).__name__}. Pass RelabelConfig(...).")
-    if votes is not None and transition is not None:
-        raise ValueError("With Votes, each annotator's matrix is learned. Leave transition= out.")
-    known = None if transition is None else check_transition(transition)
-    noise = ClassNoise(config.anchor_share, known) if votes is None else VoteNoise(config.anchor_share, votes)
+    config = _checked(config)
     if steering == "kernel":
         if optimizer is not None or every is not None:
             raise ValueError('optimizer= and every= belong to the look-ahead. Pass steering="lookahead" too.')

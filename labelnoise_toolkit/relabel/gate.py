@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._rows import merge_repeats
 from .._state import Stateful
 
 _FEW_ROWS = 100
@@ -42,13 +43,27 @@ class Gate(Stateful):
         return self.memorising.maximum(self.trust)
 
     def update(self, boost: Tensor, gain: Tensor | None) -> None:
-        """Take in lower bounds on the boost and on the trusted rows' gain."""
+        """Take in lower bounds on the boost and on the trusted rows' gain or `echo`."""
         self.memorising = self.memorising.maximum(-torch.expm1(-boost / self.boost_scale))
         if gain is not None:
             self.open_to(-torch.expm1(-gain / self.gain_scale))
 
     def open_to(self, trust: Tensor) -> None:
         self.trust = self.trust.fmax(trust.to(self.trust))
+
+
+def echo(probs: Tensor, true: Tensor, given: Tensor, significance: float) -> Tensor:
+    """A lower bound on how much likelier the model finds a row's own label than that of another row of its class.
+
+    That is ``sum_j cov(probs[j], given[j] | true class)``. ``true`` is one-hot, and ``given`` are face values.
+
+    It is 0 for clean labels and for class-conditional noise, however weak the model. Above that, the model has learned
+    errors that depend on the input, which cross-entropy does not average away.
+    """
+    groups = true.argmax(1).where(given.any(1), -1)
+    odd_probs, odd_labels = (values - merge_repeats(groups, values) for values in (probs, given))
+    products = torch.linalg.vecdot(odd_probs, odd_labels)
+    return products.mean() - significance * standard_error(products.std(correction=0), len(products))
 
 
 def has_caught_up(model: Tensor, rival: Tensor, given: Tensor) -> Tensor:

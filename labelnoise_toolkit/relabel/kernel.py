@@ -14,8 +14,8 @@ from .._state import is_set
 from .._weighting import Weighting
 from ..meta.features import FeatureReader, Reading
 from ..meta.teacher import Teacher
-from ..meta.trusted import TrustedSet
-from ..meta.values import Clock, TrustedTerm, face_value
+from ..meta.trusted import TrustedBatch, TrustedLabels, TrustedSet
+from ..meta.values import Clock, TrustedTerm, Units, face_value
 from .config import RelabelConfig
 from .gaussian_process import GaussianProcess, Prediction
 from .steering import MOST_READ, Steering, TrustedReading, joined_readings
@@ -30,6 +30,8 @@ class KernelSteering(Steering):
 
     Once training on the others has begun, only those weigh the evidence, since the model looks better than it is on
     the rest.
+
+    Tokens and pixels are too many for a Gaussian process, so it is left out for them.
     """
 
     method, stands_alone = "default", True
@@ -48,24 +50,30 @@ class KernelSteering(Steering):
         return is_set(self.process.duals)
 
     def refit(self, teacher: Teacher, batch_size: int, like: Tensor) -> TrustedReading:
-        room, classes, readings = MOST_READ - len(self.calibration), like.shape[1], []
-        for rows, start, count in (self.calibration, 0, MOST_READ), (self.rest, self.reads * room, room):
-            for batch in rows.batches(start, count, batch_size, classes):
-                reading = teacher.read(to_model(batch.inputs, teacher.reader.model))
-                readings.append((batch.true, batch.given, [reading.logits, *reading.features]))
-        self.reads += 1
-        true, given, (logits, *features) = joined_readings(readings, like)
-        left_out = self.process.fit(
-            features, face_value(send(true, like), like), None if given is None else face_value(send(given, like), like)
+        room = MOST_READ - len(self.calibration)
+        first, rest = (
+            [self._read(batch, teacher) for batch in rows.batches(start, count, batch_size, like.shape[1])]
+            for rows, start, count in ((self.calibration, 0, MOST_READ), (self.rest, self.reads * room, room))
         )
-        untrained = slice(len(self.calibration) if self.position else None)
-        return TrustedReading(true, given, logits[untrained], Prediction(*(term[untrained] for term in left_out)))
+        self.reads += 1
+        labels, (logits, *features) = joined_readings(first + rest, like)
+        left_out = _no_scores(logits)
+        if features:
+            given = None if labels.given is None else face_value(send(labels.given, like), like)
+            left_out = self.process.fit(features, face_value(send(labels.true, like), like), given)
+        untrained = slice(sum(len(part.true) for part, _ in first) if self.position else None)
+        return TrustedReading(labels, logits[untrained], Prediction(*(term[untrained] for term in left_out)))
+
+    def _read(self, batch: TrustedBatch, teacher: Teacher) -> tuple[TrustedLabels, list[Tensor]]:
+        batch = batch.thinned(min(self.rows, MOST_READ))
+        reading = teacher.read(to_model(batch.inputs, teacher.reader.model))
+        return batch.labels, [reading.logits, *reading.features]
 
     def scores(self, teacher: Teacher, inputs: Any, reading: Reading, given: Tensor) -> Prediction:
-        return self.process.predict(reading.features, given)
+        return self.process.predict(reading.features, given) if reading.features else _no_scores(given)
 
-    def draw(self, teacher: Teacher, logits: Tensor, rows: int, clock: Clock) -> TrustedTerm | None:
-        model = teacher.reader.model
+    def draw(self, teacher: Teacher, units: Units, rows: int, clock: Clock) -> TrustedTerm | None:
+        model, logits = teacher.reader.model, units.logits
         if (
             clock.warming_up
             or clock.step % _TRAINING_PERIOD
@@ -83,7 +91,13 @@ class KernelSteering(Steering):
             frozen = set[Tensor](model.parameters()) - weights_behind(logits)
         batch = next(self.rest.batches(start, size, size, logits.shape[1]))
         weight = self.weight * ranks / max(rows, size * ranks)
+        if units.positions is not None:
+            weight *= units.positions.shape[0] / max(len(logits), 1)
         return TrustedTerm(batch, weight, self.offset, frozenset(frozen), start)
+
+
+def _no_scores(like: Tensor) -> Prediction:
+    return Prediction(torch.zeros_like(like), torch.zeros_like(like))
 
 
 def trusted_loss(term: TrustedTerm, reader: FeatureReader, weighting: Weighting) -> Tensor:

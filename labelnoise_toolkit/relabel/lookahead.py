@@ -85,9 +85,9 @@ class LookAhead(Steering):
             for batch in half.batches(0, MOST_READ // 2, batch_size, like.shape[1]):
                 inputs = to_model(batch.inputs, teacher.reader.model)
                 logits = teacher.read(inputs).logits.to(like)
-                readings.append((batch.true, batch.given, [logits, _slope(teacher, inputs, logits, other_move)]))
-        true, given, (logits, slopes) = joined_readings(readings, like)
-        return TrustedReading(true, given, logits, Prediction(slopes, torch.zeros_like(slopes)))
+                readings.append((batch.labels, [logits, _slope(teacher, inputs, logits, other_move)]))
+        labels, (logits, slopes) = joined_readings(readings, like)
+        return TrustedReading(labels, logits, Prediction(slopes, torch.zeros_like(slopes)))
 
     def scores(self, teacher: Teacher, inputs: Any, reading: Reading, given: Tensor) -> Prediction:
         slopes = _slope(teacher, inputs, reading.logits.to(given), self.moves.mean(0))

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from .._models import map_tensors
+from .._positions import Positions
 from .._state import Stateful
 from .gate import few_rows_error, standard_error
 
 _SLOT_BITS = 14
 _SLOTS = 2**_SLOT_BITS
 _GOLDEN = 2654435769  # 2**32 over the golden ratio: it spreads any run of consecutive keys evenly over the slots
-_PRIME = 2**31 - 1
+_PRIME, _PLACES = 2**31 - 1, 1_000_003
 _NEVER_HELD = 200  # keys; a dataset that ends below this could spare too few rows to measure anything
 _MOST_HELD = 1000
 _LARGEST_BOOST, _BISECTIONS = 8.0, 9
@@ -47,8 +48,14 @@ class Memorisation(Stateful):
         self.boost = torch.zeros((), dtype=torch.float32)
 
     def slots(self, keys: Tensor) -> Tensor:
-        slots = (keys * _GOLDEN).bitwise_and_(2**32 - 1).bitwise_right_shift_(32 - _SLOT_BITS)
+        slots = _hashed(keys)
         return slots.where(keys >= _NEVER_HELD, slots | _SLOTS // 2)
+
+    def slots_at(self, keys: Tensor, positions: Positions) -> Tensor:
+        """A slot for each position. They are held out by whole examples, since a neighbour would give a label away."""
+        trained, held = self.is_trained(self.slots(keys))[positions.example], self.held_slots
+        own = _hashed(keys[positions.example] * _PLACES % _PRIME + positions.place)
+        return (held + own % (_SLOTS - held)).where(trained, own % max(held, 1))
 
     def is_trained(self, slots: Tensor) -> Tensor:
         return slots >= self.held_slots
@@ -69,6 +76,10 @@ class Memorisation(Stateful):
             boosts = tried.where((margins - tried[:, None]).sigmoid_() @ trained.weights > wanted, boosts)
         self.boost = boosts[0].clone()
         return boosts[1]
+
+
+def _hashed(keys: Tensor) -> Tensor:
+    return (keys * _GOLDEN).bitwise_and_(2**32 - 1).bitwise_right_shift_(32 - _SLOT_BITS)
 
 
 class _Sample:

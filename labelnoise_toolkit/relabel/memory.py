@@ -43,12 +43,12 @@ class Centre(Stateful):
         super().__init__()
         self.lag, self.recent, self.lagged = lag, unset(), unset()  # a row of mean scores, and one of label shares
 
-    def observe(self, scores: Tensor, given: Tensor, step: int) -> Tensor:
-        """Update both means, and centre these scores. ``given`` are the labels at face value."""
+    def observe(self, scores: Tensor, given: Tensor, rows: int, step: int) -> Tensor:
+        """Update both means, and centre these scores. ``given`` are the labels at face value, of ``rows`` examples."""
         mean = torch.stack([scores, given]).mean(1)
         if not is_set(self.recent):
             self.recent = self.lagged = mean
-        pace = -math.expm1(-len(scores) / _CENTRE_ROWS)
+        pace = -math.expm1(-rows / _CENTRE_ROWS)
         self.recent = self.recent.lerp(mean.to(self.recent), pace)
         self.lagged = self.lagged.lerp(mean.to(self.lagged), min(1 - surviving_share(step, step + 1, self.lag), pace))
         return self.forward(scores)
@@ -108,7 +108,7 @@ class Recent(NamedTuple):
 
 
 class Window(Stateful):
-    """About the last 4,096 units, for refits."""
+    """About the last 4,096 rows, or the positions that count as that many, for refits."""
 
     saved = ("model", "labels", "trained", "position", "filled")
 
@@ -117,14 +117,15 @@ class Window(Stateful):
         self.model, self.labels, self.trained = unset(), unset(), unset()
         self.position = self.filled = 0
 
-    def add(self, units: Recent) -> None:
+    def add(self, units: Recent, size: int = WINDOW_ROWS) -> None:
+        """The first call sets the ``size``."""
         if not self.filled:
-            self.model, self.labels, self.trained = (c.new_zeros(WINDOW_ROWS, *c.shape[1:]) for c in units)
-        count = len(units.labels)
-        if count > WINDOW_ROWS:  # evenly spaced, in case the batch is sorted
-            units = Recent(*(column[:: math.ceil(count / WINDOW_ROWS)] for column in units))
+            self.model, self.labels, self.trained = (c.new_zeros(size, *c.shape[1:]) for c in units)
+        count, size = len(units.labels), len(self.labels)
+        if count > size:  # evenly spaced, in case the batch is sorted
+            units = Recent(*(column[:: math.ceil(count / size)] for column in units))
             count = len(units.labels)
-        start = self.position if self.position + count <= WINDOW_ROWS else 0
+        start = self.position if self.position + count <= size else 0
         for stored, column in zip((self.model, self.labels, self.trained), units):
             stored[start : start + count] = column
         self.position, self.filled = start + count, max(self.filled, start + count)

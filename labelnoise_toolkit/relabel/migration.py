@@ -20,7 +20,7 @@ def relabeller_entries(old: State, runs_model: bool, config: RelabelConfig) -> S
     new |= {"gate.memorising": torch.tensor(1.0)}
     new["noise.disagreement"] = old["noisy.rate"]
     if "trust" in old:
-        new |= {"gate.trust": old["trust"].float(), "trusted_accuracy": old["trusted.accuracy"]}
+        new |= {"gate.trust": old["trust"].float(), "trusted_fit.accuracy": old["trusted.accuracy"]}
     if "bank" not in old:
         new["noise.columns"] = F.pad(old["noisy.transition"].T.log(), (0, 0, 0, 1))
         return new | (_process_entries(old, config) if "trusted.pool" in old else {})

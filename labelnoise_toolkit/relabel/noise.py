@@ -13,6 +13,7 @@ from ..transition.matrix import count_pairs
 from .anchors import Array, Rows, matrix_from_anchors, rate_from_anchors, read_rows, smooth
 
 MOST_CLASSES = 1024  # with more, a refit has under four rows a class, and T would take more memory than the model
+POSITIONS_PER_ROW = 8  # a row's positions are alike, and mostly background, so this many count as one row
 _FOLDS = 4
 _LEAST_KNOWN = 1e-6  # so that no label is impossible
 _ANCHORS_WORTH = 2  # trusted rows a class; enough to speak for a class that has none
@@ -32,6 +33,8 @@ class ClassNoise(Stateful):
         disagreement: The share of recent labels that are not the predicted class.
     """
 
+    suffix: ClassVar[str] = ""  # of the method's name in saved state
+    positions_per_row = POSITIONS_PER_ROW
     saved: ClassVar[tuple[str, ...]] = ("columns", "rate", "label_shares", "class_shares", "disagreement")
 
     def __init__(self, anchor_share: float, known: Array | None = None) -> None:
@@ -49,6 +52,13 @@ class ClassNoise(Stateful):
     def labels_of(self, index: Tensor, labels: Tensor) -> Tensor:
         """What the other methods here take as the labels of these rows of a bank."""
         return labels
+
+    def labels_at(self, place: Tensor, labels: Tensor) -> Tensor:
+        """Likewise, for labels that have these positions in their rows."""
+        return labels
+
+    def expect(self, shape: torch.Size) -> None:
+        """Called with the shape of a target that has many labels a row. Raise ValueError if it will not do."""
 
     def start(self, like: Tensor) -> None:
         """Called before anything is read from a training batch, with its logits."""
@@ -83,7 +93,7 @@ class ClassNoise(Stateful):
         if self.known is not None:
             self._store(self.known, scores)
         elif scores.shape[1] > MOST_CLASSES:
-            self.rate = _upload(np.array(rate_from_anchors(rows, self.anchor_share)), scores)
+            self.rate = upload(np.array(rate_from_anchors(rows, self.anchor_share)), scores)
         else:
             self._store(matrix_from_anchors(rows, self.anchor_share), scores)
 
@@ -96,7 +106,7 @@ class ClassNoise(Stateful):
         if scores.shape[1] > MOST_CLASSES:
             wrong = (true != given)[labelled].sum().item()
             wrong += _ANCHORS_WORTH * rate_from_anchors(recent, self.anchor_share)
-            self.rate = _upload(np.array(wrong / (labelled.sum().item() + _ANCHORS_WORTH)), scores)
+            self.rate = upload(np.array(wrong / (labelled.sum().item() + _ANCHORS_WORTH)), scores)
             return self.log_likelihood(given.to(scores.device), scores)  # one rate is too few numbers to overfit
         anchors, label_shares = matrix_from_anchors(recent, self.anchor_share), recent.shares
         classes, true_array, given_array = len(anchors), to_numpy(true), to_numpy(given)
@@ -108,11 +118,11 @@ class ClassNoise(Stateful):
         # What each label turned out to mean gives the shares, if the trusted rows are a fair sample. If they are not,
         # EM solves ``shares @ T = label_shares``, which their skew does not affect but T's sampling error does.
         T, shares = smooth(total), label_shares @ smooth(total.T)
-        for _ in range(0 if _is_fair_sample(total.sum(0), label_shares) else _SHARE_ITERATIONS):
-            shares = shares * (T @ (label_shares / (shares @ T)))
+        if not _is_fair_sample(total.sum(0), label_shares):
+            shares = solve_shares(T, label_shares, shares)
         self._store(T, scores)
-        self.adopt(_upload(shares, scores))
-        return _upload(held_out, scores)
+        self.adopt(upload(shares, scores))
+        return upload(held_out, scores)
 
     def adopt(self, class_shares: Tensor) -> None:
         """Take the true class shares from other evidence than the labels."""
@@ -121,12 +131,19 @@ class ClassNoise(Stateful):
     def _read(self, scores: Tensor, labels: Tensor) -> Rows:
         """Note the rows' label shares and disagreement."""
         rows = read_rows(scores, labels)
-        self.label_shares, self.class_shares = _upload(rows.shares, scores), _upload(rows.shares, scores)
-        self.disagreement = _upload(np.array(np.sum(rows.predicted != rows.given) / max(len(rows.given), 1)), scores)
+        self.label_shares, self.class_shares = upload(rows.shares, scores), upload(rows.shares, scores)
+        self.disagreement = upload(np.array(np.sum(rows.predicted != rows.given) / max(len(rows.given), 1)), scores)
         return rows
 
     def _store(self, T: Array, like: Tensor) -> None:
-        self.columns = _upload(np.vstack([np.log(T.T), np.zeros(len(T))]), like)
+        self.columns = upload(np.vstack([np.log(T.T), np.zeros(len(T))]), like)
+
+
+def solve_shares(T: Array, label_shares: Array, start: Array) -> Array:
+    """Class shares for which ``shares @ T`` is near ``label_shares``, by EM."""
+    for _ in range(_SHARE_ITERATIONS):
+        start = start * (T @ (label_shares / (start @ T)))
+    return start
 
 
 def _uniform_log_likelihood(given: Tensor, rate: Tensor) -> Tensor:
@@ -139,5 +156,5 @@ def _is_fair_sample(counts: Array, shares: Array) -> bool:
     return bool(np.square(counts / counts.sum() - shares).sum() < 2**2 * (shares @ (1 - shares)) / counts.sum())
 
 
-def _upload(array: Array, like: Tensor) -> Tensor:
+def upload(array: Array, like: Tensor) -> Tensor:
     return torch.tensor(array, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)

@@ -1,6 +1,7 @@
 """The default method: its step, its refit, and the soft labels that it reports."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,23 +9,43 @@ from torch import Tensor
 from .._arrays import UNLABELLED
 from .._devices import send
 from .._distributed import gather_rows
+from .._positions import Picked, spread_sample
 from .._rows import Storage
-from .._state import State, is_set, unset
+from .._state import State, is_set
 from ..meta.features import FeatureReader
 from ..meta.method import Method
 from ..meta.teacher import Teacher
-from ..meta.values import Clock, Examples, Targets, Units, face_value, plain_targets
-from .annotators import VoteNoise
-from .bias import LabelBias
+from ..meta.values import Clock, Examples, Targets, Units, plain_targets
 from .config import RelabelConfig
-from .gate import Gate, has_caught_up
+from .gate import Gate
 from .memorisation import Memorisation, fingerprints
-from .memory import Bank, Centre, Evidence, Recent, Window, opinion
+from .memory import WINDOW_ROWS, Bank, Centre, Evidence, Recent, Window, opinion
 from .migration import relabeller_entries
-from .noise import ClassNoise
-from .pool import Calibration, Pool, balancing_offsets, smoothed_shares
+from .noise import POSITIONS_PER_ROW, ClassNoise
+from .pool import Pool
 from .schedule import Schedule
-from .steering import LEAST_BATCH, MOST_READ, Steering
+from .steering import MOST_READ, Steering
+from .trusted_fit import TrustedFit
+
+_SAMPLED_ROWS = 128  # the positions that are sampled from a batch count as this many rows at most
+
+
+class Seen(NamedTuple):
+    """Units that are ready for their targets.
+
+    Attributes:
+        given: Their labels at face value.
+        trained: Which of them are not held out.
+        mine: Which are this process's.
+        rows: The number of examples in all processes' batches.
+    """
+
+    evidence: Evidence
+    labels: Tensor
+    given: Tensor
+    trained: Tensor
+    mine: slice
+    rows: int
 
 
 class Relabeller(Method):
@@ -40,8 +61,6 @@ class Relabeller(Method):
         storage: For a bank, which averages the model over each row's visits. Without, its weights are averaged.
     """
 
-    saved = ("trusted_accuracy",)
-
     def __init__(
         self,
         reader: FeatureReader,
@@ -53,49 +72,74 @@ class Relabeller(Method):
         super().__init__()
         rows = None if storage is None else storage.rows
         self.name = "default" if steering is None else steering.method
-        self.name += ", votes" * isinstance(noise, VoteNoise)
+        self.name += noise.suffix
+        self.takes_positions = storage is None and (steering is None or steering.stands_alone)
         self.config, self.runs_model = config, storage is None or steering is not None
         self.bank = None if storage is None else Bank(storage, config.lag, steering is not None)
         self.teacher, self.centre, self.window = Teacher(reader), Centre(config.lag), Window()
         self.steering, self.noise, self.pool = steering, noise, Pool()
         self.memorisation = Memorisation(config.held_out_share, rows)
-        self.gate = Gate(config.boost_scale, config.gain_scale)
-        watched = steering is not None and not (steering.has_given and steering.stands_alone)
-        self.bias = LabelBias(config.bias_scale, config.significance) if watched else None
+        checked = steering is not None and steering.has_given  # T is then counted, so the posterior earns more trust
+        self.gate = Gate(config.gain_scale if checked else config.boost_scale, config.gain_scale)
+        self.trusted_fit = None if steering is None else TrustedFit(steering, self.teacher, noise, self.pool, config)
         self.schedule = Schedule(rows, 0 if steering is None else min(steering.rows, MOST_READ))
-        self.trusted_accuracy = unset()
 
     @torch.no_grad()
     def learn(self, examples: Examples, units: Units, clock: Clock) -> Targets:
-        # What the model and the trusted rows say, over all processes, and averaged over time.
         units = self._read(examples, units)
-        keys = fingerprints(examples.inputs, units.labels) if examples.index is None else examples.index
         opinions = self._consult(examples, units, clock)
-        (labels, keys, model, *consulted), mine = gather_rows([units.labels, keys, *opinions])
-        if not len(labels):
+        observe = self._observe_rows if units.positions is None else self._observe_positions
+        seen = observe(examples, units, opinions, clock)
+        if seen is None:
             return plain_targets(units)
+
+        # An unlabelled unit has zeros for its label, so its target weighs only as much as the gate.
+        posterior = self._posterior(seen.evidence, seen.labels, seen.given * seen.trained[:, None])
+        target = seen.given.lerp(posterior.to(seen.given), self.gate.value)[seen.mine]
+        mass = target.sum(1)
+        probs = target / mass[:, None].clamp(min=torch.finfo(mass.dtype).tiny)
+        term = None if self.steering is None else self.steering.draw(self.teacher, units, seen.rows, clock)
+        return Targets(probs, mass * seen.trained[seen.mine], mass.sum(), term)
+
+    def _observe_rows(self, examples: Examples, units: Units, opinions: list[Tensor], clock: Clock) -> Seen | None:
+        """Join all processes' rows, average their evidence over time, and measure it."""
+        (labels, keys, model, *consulted), mine = gather_rows([units.labels, _keys(examples, units), *opinions])
+        if not len(labels):
+            return None
         given = self.noise.face_value(labels, model)
-        evidence = Evidence(self.centre.observe(model, given, clock.step), consulted[-1] if consulted else None)
+        model = self.centre.observe(model, given, len(labels), clock.step)
+        evidence = Evidence(model, consulted[-1] if consulted else None)
         if self.bank is not None:
             evidence = self.bank.observe(keys, evidence, clock.step)
-
-        # Measure, and now and then refit the boost, the noise model, the weights and the gate.
         slots = self.memorisation.slots(keys)
         trained = self.memorisation.is_trained(slots) | ~given.any(1)  # an unlabelled unit has nothing to hold out
         self.memorisation.observe(slots, evidence.model, given)
         self.window.add(Recent(evidence.model, labels, trained))
-        if consulted:
-            self._watch_for_bias(Evidence(*consulted), labels, ~trained)
+        if consulted and self.trusted_fit is not None:
+            self.trusted_fit.watch(Evidence(*consulted), labels, ~trained)
         if self.schedule.is_refit_due(len(labels), clock):
             self._refit(examples, units, len(labels), clock)
+        return Seen(evidence, labels, given, trained, mine, len(labels))
 
-        # An unlabelled unit has zeros for its label, so its target weighs only as much as the gate.
-        posterior = self._posterior(evidence, labels, given * trained[:, None])
-        target = given.lerp(posterior.to(given), self.gate.value)[mine]
-        mass = target.sum(1)
-        probs = target / mass[:, None].clamp(min=torch.finfo(mass.dtype).tiny)
-        term = None if self.steering is None else self.steering.draw(self.teacher, units.logits, len(labels), clock)
-        return Targets(probs, mass * trained[mine], mass.sum(), term)
+    def _observe_positions(self, examples: Examples, units: Units, opinions: list[Tensor], clock: Clock) -> Seen | None:
+        """Measure on a sample of all processes' positions, so that time and memory do not grow with their number."""
+        assert units.positions is not None
+        keys, (own,), per_row = _keys(examples, units), opinions, self.noise.positions_per_row
+        every_slot = self.memorisation.slots_at(keys, units.positions)
+        sample = send(spread_sample(len(own), _SAMPLED_ROWS * per_row, clock.step), own)
+        (labels, slots, model), _ = gather_rows([column[sample] for column in (units.labels, every_slot, own)])
+        rows = len(gather_rows([keys])[0][0])
+        if not len(labels):
+            return None
+        given = self.noise.face_value(labels, model)
+        model = self.centre.observe(model, given, rows, clock.step)
+        few = send(spread_sample(len(labels), POSITIONS_PER_ROW * rows), own)  # so that the slots span many examples
+        self.memorisation.observe(slots[few], model[few], given[few])
+        self.window.add(Recent(model, labels, self.memorisation.is_trained(slots)), per_row * WINDOW_ROWS)
+        if self.schedule.is_refit_due(max(rows, len(labels) // per_row), clock):
+            self._refit(examples, units, len(keys), clock)
+        given, trained = self.noise.face_value(units.labels, own), self.memorisation.is_trained(every_slot)
+        return Seen(Evidence(self.centre(own), None), units.labels, given, trained, slice(None), rows)
 
     def check_classes(self, classes: int) -> None:
         self.noise.check_classes(classes)
@@ -103,6 +147,9 @@ class Relabeller(Method):
     def _read(self, examples: Examples, units: Units) -> Units:
         """From here on, labels are in the noise model's own form."""
         self.noise.start(units.logits)
+        if units.positions is not None:
+            self.noise.expect(units.positions.shape)
+            return replace(units, labels=self.noise.labels_at(units.positions.place, units.labels))
         if examples.index is None:
             return units
         return Units(units.logits, self.noise.labels_of(examples.index, units.labels))
@@ -135,6 +182,8 @@ class Relabeller(Method):
     ) -> Evidence:
         """``like`` and ``clock`` are those of a training call."""
         _, logits = reading = self.teacher.read(inputs)
+        if logits.dim() > 2:
+            raise ValueError("Each row has many labels. Pass them all as given, with -100 at the padding.")
         model = opinion(
             logits.to(torch.promote_types(logits.dtype, torch.float32)) if like is None else logits.to(like)
         )
@@ -154,62 +203,25 @@ class Relabeller(Method):
     def _face_value(self, labels: Tensor, like: Tensor) -> Tensor:
         return self.noise.face_value(send(labels, like), like)
 
-    def _watch_for_bias(self, teacher: Evidence, labels: Tensor, held_out: Tensor) -> None:
-        if self.bias is not None and self.steering is not None and teacher.trusted is not None:
-            pooled = teacher.trusted.addcmul(teacher.model, self.pool.named_weights.model)
-            likelihood = self.noise.log_likelihood(labels, pooled)
-            self.bias.observe(self.steering.sharpness * teacher.model, pooled, likelihood, held_out)
-
     def _refit(self, examples: Examples, units: Units, batch_size: int, clock: Clock) -> None:
         boost, recent, gain = self.memorisation.measure(self.config.significance), self.window.read(), None
         model = self._unlearn(recent.model, self._face_value(recent.labels, recent.model) * recent.trained[:, None])
-        if self.steering is None:
+        if self.trusted_fit is None:
             self.noise.fit(self.pool.shifted(model), recent.labels)
             self.pool.fit_to_given(model, self.noise.log_likelihood(recent.labels, model))
         else:
-            gain = self._refit_to_trusted(self.steering, examples, units, model, recent.labels, batch_size)
+            gain = self.trusted_fit.refit(recent._replace(model=model), examples, units, batch_size)
         if not clock.warming_up:
             self.gate.update(boost, gain)
-            if self.bias is not None:
-                self.gate.open_to(1 - self.bias.label_weight)
+            if self.trusted_fit is not None and self.trusted_fit.bias is not None:
+                self.gate.open_to(1 - self.trusted_fit.bias.label_weight)
         if self.config.balance_classes:
             self.pool.balance(model, self.noise.label_shares.lerp(self.noise.class_shares, self.gate.value))
 
-    def _refit_to_trusted(
-        self, steering: Steering, examples: Examples, units: Units, model: Tensor, labels: Tensor, batch_size: int
-    ) -> Tensor:
-        """Refit the steering, the noise model and the pool. Return the trusted rows' gain."""
-        rows = steering.refit(self.teacher, max(batch_size, LEAST_BATCH), model)
-        true, untrained, likelihood = face_value(send(rows.true, model), model), slice(len(rows.logits)), None
-        if rows.given is None:
-            self.noise.fit(self.pool.shifted(model), labels)
-        else:
-            likelihood = self.noise.fit_with_trusted(self.pool.shifted(model), labels, rows.true, rows.given)[untrained]
-        calibration = Calibration(true[untrained], opinion(rows.logits), rows.left_out, likelihood)
-        verdict = self.pool.fit_to_trusted(calibration, self.noise.label_shares, self.config.significance)
-        caught_up = self._has_caught_up(steering, examples, units)
-        if self.bias is not None:
-            self.bias.update(verdict.shared_gain * caught_up)
-        if self.bias is not None and rows.given is None:
-            self.pool.weigh_labels(self.bias.label_weight)
-            guesses = self.noise.label_shares, smoothed_shares(true)  # the latter are the truth, or a skewed choice
-            margin = self.config.gain_scale * self.bias.label_weight
-            self.noise.adopt(self.pool.likelier_shares(model, calibration, *guesses, margin))
-        steering.calibrate(verdict.sharpness, smoothed_shares(true), self.noise.class_shares)
-        self.trusted_accuracy = verdict.accuracy
-        # A change to the model is too like it to show that it has caught up, so there only a bias opens the gate.
-        return verdict.gain * caught_up * steering.stands_alone
-
-    def _has_caught_up(self, steering: Steering, examples: Examples, units: Units) -> Tensor:
-        reading, given = self.teacher.read(examples.inputs), self._face_value(units.labels, units.logits)
-        shared = steering.scores(self.teacher, examples.inputs, reading, given).shared
-        (given, model, rival), _ = gather_rows([given, reading.logits.to(given), shared.to(given)])
-        if not steering.stands_alone:
-            rival = self.pool.named_weights.model * opinion(model) + self.pool.named_weights.shared * rival
-        rival = rival + balancing_offsets(rival, self.noise.label_shares)  # a skewed sample is no excuse
-        return has_caught_up(model, rival, given)
-
     def label_inputs(self, inputs: Any, labels: Tensor | None) -> Tensor:
+        if labels is not None and isinstance(inputs, Picked):
+            self.noise.expect(inputs.positions.shape)
+            labels = self.noise.labels_at(inputs.positions.place, labels)
         model, trusted = self._ask_teacher(inputs, labels)
         labels = (torch.full((len(model),), UNLABELLED) if labels is None else labels).to(model.device)
         return self._posterior(Evidence(self.centre(model), trusted), labels, self._face_value(labels, model))
@@ -233,10 +245,19 @@ class Relabeller(Method):
 
     def metrics(self) -> dict[str, float]:
         figures = {"gate": self.gate.value, "boost": self.memorisation.boost, "disagreement": self.noise.disagreement}
-        if self.steering is not None:
-            figures |= {"trust": self.gate.trust, "trusted_accuracy": self.trusted_accuracy}
+        if self.trusted_fit is not None:
+            figures |= {"trust": self.gate.trust, "trusted_accuracy": self.trusted_fit.accuracy}
             figures |= {"label_weight": self.pool.named_weights.label}
         return {name: value.item() for name, value in figures.items() if is_set(value)}
 
     def migrated(self, old: State) -> State:
         return relabeller_entries(old, self.runs_model, self.config)
+
+
+def _keys(examples: Examples, units: Units) -> Tensor:
+    """What tells the examples apart."""
+    if examples.index is not None:
+        return examples.index
+    if units.positions is None:
+        return fingerprints(examples.inputs, units.labels)
+    return fingerprints(examples.inputs, units.labels.new_empty(units.positions.shape[0]))

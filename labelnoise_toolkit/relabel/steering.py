@@ -9,8 +9,8 @@ from .._distributed import from_first_rank
 from .._state import Stateful, unset
 from ..meta.features import Reading
 from ..meta.teacher import Teacher
-from ..meta.trusted import TrustedSet
-from ..meta.values import Clock, TrustedTerm
+from ..meta.trusted import TrustedLabels, TrustedSet
+from ..meta.values import Clock, TrustedTerm, Units
 from .gaussian_process import Prediction
 
 MOST_READ = 1024  # trusted rows in one refit; larger sets take turns
@@ -25,8 +25,7 @@ class TrustedReading(NamedTuple):
         left_out: The steering's class scores for each row, made without that row.
     """
 
-    true: Tensor
-    given: Tensor | None
+    labels: TrustedLabels
     logits: Tensor
     left_out: Prediction
 
@@ -72,15 +71,16 @@ class Steering(Stateful):
     def learn(self, teacher: Teacher, inputs: Any, reading: Reading, given: Tensor, clock: Clock) -> None:
         """Called on a training batch, before its `scores` are asked for."""
 
-    def draw(self, teacher: Teacher, logits: Tensor, rows: int, clock: Clock) -> TrustedTerm | None:
+    def draw(self, teacher: Teacher, units: Units, rows: int, clock: Clock) -> TrustedTerm | None:
         """The trusted rows to train on, if any, beside a batch that has ``rows`` rows over all processes."""
         return None
 
 
 def joined_readings(
-    batches: list[tuple[Tensor, Tensor | None, list[Tensor]]], like: Tensor
-) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-    """Join batches' true labels, their given ones, and what the model made of them, which all processes then share."""
-    true, given, outputs = zip(*batches)
-    joined = [from_first_rank(torch.cat(column).to(like)) for column in zip(*outputs)]
-    return torch.cat(true).cpu(), None if given[0] is None else torch.cat(given).cpu(), joined
+    batches: list[tuple[TrustedLabels, list[Tensor]]], like: Tensor
+) -> tuple[TrustedLabels, list[Tensor]]:
+    """Join batches' labels, and what the model made of them, which all processes then share."""
+    labels, outputs = zip(*batches)
+    true, given, place = (None if column[0] is None else torch.cat(column).cpu() for column in zip(*labels))
+    assert true is not None
+    return TrustedLabels(true, given, place), [from_first_rank(torch.cat(column).to(like)) for column in zip(*outputs)]
