@@ -45,7 +45,7 @@ def test_each_labels_matrix_is_counted_on_trusted_rows_and_drawn_to_the_common_o
     noise, place = LabelNoise(0.35), torch.arange(4).repeat(4000)
     noise.expect(TRUE.shape)
     true, coded = TRUE.flatten().long(), noise.labels_at(place, GIVEN.flatten().long())
-    likelihood = noise.fit_with_trusted(F.one_hot(true).double(), coded, true, coded)
+    likelihood = noise.fit_with_trusted(F.one_hot(true).double(), coded, true, coded, 4000)
     counts = np.einsum("ikc,ikj->kcj", *(np.eye(2)[labels.long()] for labels in (TRUE, GIVEN)))
     expected = counts + 20 * counts.sum(0) / counts.sum((0, 2))[:, None]
     expected /= expected.sum(2, keepdims=True)

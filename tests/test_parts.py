@@ -150,7 +150,7 @@ def test_many_classes_get_one_noise_rate_and_no_matrix():
     columns = torch.tensor(lt.uniform_matrix(1100, 0.3)).T
     noise.fit(scores, labels)
     torch.testing.assert_close(noise.log_likelihood(labels, scores).softmax(1), columns[labels], rtol=0, atol=0.03)
-    from_trusted = noise.fit_with_trusted(scores, true, true, labels)
+    from_trusted = noise.fit_with_trusted(scores, true, true, labels, len(true))
     torch.testing.assert_close(from_trusted.softmax(1), columns[labels], rtol=0, atol=1e-3)
     assert max(value.numel() for value in noise.state_dict().values()) == 1100
 
@@ -159,7 +159,7 @@ def test_skewed_trusted_rows_give_t_and_the_training_rows_own_class_shares():
     shares, noise = torch.tensor([0.2, 0.5, 0.3], dtype=torch.float64), ClassNoise(0.5)
     labels, true = draw(T3[draw(shares.expand(30_000, 3))], 1), draw(torch.tensor([0.5, 0.3, 0.2]).expand(9000, 3))
     first_given = draw(T3[true], 2)
-    held_out = noise.fit_with_trusted(normal(30_000, 3), labels, true, first_given)
+    held_out = noise.fit_with_trusted(normal(30_000, 3), labels, true, first_given, len(true))
     torch.testing.assert_close(held_out.exp(), T3.T[first_given], rtol=0, atol=0.04)
     torch.testing.assert_close(noise.class_shares, shares, rtol=0, atol=0.05)
 
@@ -298,3 +298,12 @@ def test_the_echo_is_the_covariance_of_predictions_and_labels_within_a_class():
     within = [np.cov(learned[true == c].T, eye[given][true == c].T, ddof=0)[:3, 3:].trace() for c in range(3)]
     assert measured(learned, 0) == pytest.approx(np.average(within, weights=np.bincount(true)))
     assert measured((eye[true] + blur) / 2, 2) < 0 < 0.2 < measured(learned, 2) < measured(learned, 0)
+
+
+def test_held_out_rows_keep_the_models_weight_from_following_its_own_targets():
+    scores, held_out = 2 * normal(4096, 3), torch.arange(4096) % 8 == 0
+    drawn = torch.multinomial(scores.softmax(1), 1, generator=torch.Generator().manual_seed(0))[:, 0]
+    likelihood, pool = torch.eye(3)[drawn.where(held_out, scores.argmax(1))].clamp(min=1e-6).log().to(scores), Pool()
+    for _ in range(3):
+        pool.fit_to_given(scores, likelihood, held_out)
+    assert pool.weights[0].item() == pytest.approx(1, abs=0.2)

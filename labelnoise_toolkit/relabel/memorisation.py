@@ -37,12 +37,14 @@ class Memorisation(Stateful):
     Args:
         share: Of the rows to hold out.
         rows: The size of the training set, if known. No more than 1,000 rows are then held out.
+        cautious: Take off a whole `standard_error` instead, as when no trusted rows check the result.
     """
 
     saved = ("agreements", "boost")
 
-    def __init__(self, share: float, rows: int | None = None) -> None:
+    def __init__(self, share: float, rows: int | None = None, cautious: bool = False) -> None:
         super().__init__()
+        self.cautious = cautious
         self.held_slots = int(_SLOTS * min(share, _MOST_HELD / (rows or 1)))
         self.agreements = torch.full((_SLOTS,), -1.0, dtype=torch.float32)  # negative until a labelled row is seen
         self.boost = torch.zeros((), dtype=torch.float32)
@@ -74,7 +76,7 @@ class Memorisation(Stateful):
         for halvings in range(1, _BISECTIONS + 1):
             tried = boosts + _LARGEST_BOOST / 2**halvings
             boosts = tried.where((margins - tried[:, None]).sigmoid_() @ trained.weights > wanted, boosts)
-        self.boost = boosts[0].clone()
+        self.boost = boosts[int(self.cautious)].clone()
         return boosts[1]
 
 

@@ -45,7 +45,7 @@ class LabelNoise(ClassNoise):
     def fit(self, scores: Tensor, labels: Tensor) -> None:
         self._keep(*self._from_anchors(scores, labels), scores)
 
-    def fit_with_trusted(self, scores: Tensor, labels: Tensor, true: Tensor, given: Tensor) -> Tensor:
+    def fit_with_trusted(self, scores: Tensor, labels: Tensor, true: Tensor, given: Tensor, rows: int) -> Tensor:
         anchors, shares = self._from_anchors(scores, labels)
         truth, codes = to_numpy(true[given >= 0]), to_numpy(given[given >= 0])
         counts = np.zeros_like(anchors)

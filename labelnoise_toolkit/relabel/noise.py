@@ -97,8 +97,11 @@ class ClassNoise(Stateful):
         else:
             self._store(matrix_from_anchors(rows, self.anchor_share), scores)
 
-    def fit_with_trusted(self, scores: Tensor, labels: Tensor, true: Tensor, given: Tensor) -> Tensor:
-        """Estimate ``T`` from trusted rows' labels. Return their log-likelihoods, each from the other folds' ``T``."""
+    def fit_with_trusted(self, scores: Tensor, labels: Tensor, true: Tensor, given: Tensor, rows: int) -> Tensor:
+        """Estimate ``T`` from trusted labels. Return their log-likelihoods, each from the other folds' ``T``.
+
+        ``rows`` is the number of examples that they come from.
+        """
         if self.known is not None:
             self.fit(scores, labels)
             return self.log_likelihood(given.to(scores.device), scores)
@@ -111,14 +114,15 @@ class ClassNoise(Stateful):
         anchors, label_shares = matrix_from_anchors(recent, self.anchor_share), recent.shares
         classes, true_array, given_array = len(anchors), to_numpy(true), to_numpy(given)
         folds = [np.flatnonzero(labelled)[fold::_FOLDS] for fold in range(_FOLDS)]
-        counts = [count_pairs(true_array[rows], given_array[rows], classes) for rows in folds]
+        worth = min(POSITIONS_PER_ROW * rows / len(true), 1)
+        counts = [worth * count_pairs(true_array[fold], given_array[fold], classes) for fold in folds]
         total, held_out = sum(counts, _ANCHORS_WORTH * anchors), np.zeros((len(true), classes))
-        for rows, own in zip(folds, counts):
-            held_out[rows] = np.log(smooth(total - own).T[given_array[rows]])
+        for fold, own in zip(folds, counts):
+            held_out[fold] = np.log(smooth(total - own).T[given_array[fold]])
         # What each label turned out to mean gives the shares, if the trusted rows are a fair sample. If they are not,
         # EM solves ``shares @ T = label_shares``, which their skew does not affect but T's sampling error does.
         T, shares = smooth(total), label_shares @ smooth(total.T)
-        if not _is_fair_sample(total.sum(0), label_shares):
+        if not _is_fair_sample(total.sum(0) * min(rows / (worth * len(true)), 1), label_shares):
             shares = solve_shares(T, label_shares, shares)
         self._store(T, scores)
         self.adopt(upload(shares, scores))

@@ -78,7 +78,7 @@ class Relabeller(Method):
         self.bank = None if storage is None else Bank(storage, config.lag, steering is not None)
         self.teacher, self.centre, self.window = Teacher(reader), Centre(config.lag), Window()
         self.steering, self.noise, self.pool = steering, noise, Pool()
-        self.memorisation = Memorisation(config.held_out_share, rows)
+        self.memorisation = Memorisation(config.held_out_share, rows, cautious=steering is None)
         checked = steering is not None and steering.has_given  # T is then counted, so the posterior earns more trust
         self.gate = Gate(config.gain_scale if checked else config.boost_scale, config.gain_scale)
         self.trusted_fit = None if steering is None else TrustedFit(steering, self.teacher, noise, self.pool, config)
@@ -208,7 +208,7 @@ class Relabeller(Method):
         model = self._unlearn(recent.model, self._face_value(recent.labels, recent.model) * recent.trained[:, None])
         if self.trusted_fit is None:
             self.noise.fit(self.pool.shifted(model), recent.labels)
-            self.pool.fit_to_given(model, self.noise.log_likelihood(recent.labels, model))
+            self.pool.fit_to_given(model, self.noise.log_likelihood(recent.labels, model), ~recent.trained)
         else:
             gain = self.trusted_fit.refit(recent._replace(model=model), examples, units, batch_size)
         if not clock.warming_up:

@@ -14,7 +14,7 @@ from .gate import echo, has_caught_up
 from .memory import Evidence, Recent, opinion
 from .noise import ClassNoise
 from .pool import Calibration, Pool, balancing_offsets, smoothed_shares
-from .steering import LEAST_BATCH, Steering
+from .steering import LEAST_BATCH, MOST_READ, Steering
 
 
 class TrustedFit(Stateful):
@@ -54,7 +54,8 @@ class TrustedFit(Stateful):
             likelihood, echoed = None, model.new_zeros(())
         else:
             coded = given if place is None else noise.labels_at(place, given)
-            likelihood = noise.fit_with_trusted(pool.shifted(model), labels, classes, coded)[untrained]
+            read = min(steering.rows, MOST_READ)
+            likelihood = noise.fit_with_trusted(pool.shifted(model), labels, classes, coded, read)[untrained]
             marks = face_value(send(given[untrained], model), model)
             echoed = echo(opinions.exp(), true[untrained], marks, self.config.significance)
         calibration = Calibration(true[untrained], opinions, rows.left_out, likelihood)
