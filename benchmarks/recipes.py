@@ -21,6 +21,7 @@ _NOISE_RATES = 0.0, 0.3
 _TOPS = torch.tensor([0, 2, 4, 6])
 _MIXING = torch.distributions.Beta(0.4, 0.4)
 _HIDDEN_SHARE = 0.3  # of the pixels, in the second view
+_NEIGHBOURS, _GRAPH_EPOCHS, _GRAPH_LR = 5, 200, 0.01  # an epoch is one batch
 
 Step = Callable[[nn.Module, lt.SoftLabelBank, Tensor, Tensor, Tensor], Tensor]
 
@@ -43,11 +44,27 @@ def second_view(model: nn.Module, criterion: lt.SoftLabelBank, x: Tensor, y: Ten
     return (criterion.loss(logits, targets) + criterion.loss(model(strong), targets)) / 2
 
 
+class OnNodes(nn.Module):
+    """A graph network whose input is the numbers of the nodes that are wanted. Edges join the nearest pictures."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.neighbours = torch.cdist(x, x).topk(_NEIGHBOURS + 1, largest=False).indices[:, 1:]
+        self.pooled = torch.cat([x, x[self.neighbours].mean(1)], 1)
+        self.first, self.head = nn.Linear(2 * x.shape[1], 128), nn.Linear(256, 10)
+
+    def forward(self, nodes: Tensor) -> Tensor:
+        hidden = self.first(self.pooled).relu()
+        return self.head(torch.cat([hidden[nodes], F.embedding_bag(self.neighbours[nodes], hidden)], 1))
+
+
 @dataclass(frozen=True)
 class Recipe:
     step: Step = one_call
     options: dict[str, Any] = field(default_factory=dict)
     binary: bool = False
+    knows_noise: bool = False
+    graph: bool = False
 
 
 RECIPES = {
@@ -57,6 +74,8 @@ RECIPES = {
     "Mixup": Recipe(mixup),
     "A second view": Recipe(second_view),
     "One logit": Recipe(binary=True),
+    "A known T": Recipe(knows_noise=True),
+    "A graph": Recipe(graph=True),
 }
 
 
@@ -65,14 +84,19 @@ def run(recipe: Recipe, data: list[tuple[Tensor, Tensor]], rate: float, seed: in
     (x, true), (test_x, test) = ((x, torch.isin(y, _TOPS[:2]).long() if recipe.binary else y) for x, y in data)
     torch.manual_seed(seed)
     given, outputs = lt.UniformNoiser(rate, seed).corrupt(true), 1 if recipe.binary else 10
-    model = nn.Sequential(
+    epochs, batch, lr = _EPOCHS, _BATCH, _LR
+    model: nn.Module = nn.Sequential(
         nn.Flatten(), nn.Linear(196, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, outputs)
     )
-    criterion = lt.SoftLabelBank(model, None, given, **recipe.options).train(ours)
-    optimizer = torch.optim.AdamW(model.parameters(), _LR, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _EPOCHS)
-    for _ in range(_EPOCHS):
-        for index in torch.randperm(len(x)).tensor_split(len(x) // _BATCH):
+    if recipe.graph:  # the first half of the nodes have labels, and the others are the test
+        model, (x, test_x), test = OnNodes(x.flatten(1)), torch.arange(_ROWS).chunk(2), true.chunk(2)[1]
+        given, epochs, batch, lr = given[x], _GRAPH_EPOCHS, len(x), _GRAPH_LR
+    known = lt.uniform_matrix(10, rate) if recipe.knows_noise else None
+    criterion = lt.SoftLabelBank(model, None, given, transition=known, **recipe.options).train(ours)
+    optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    for _ in range(epochs):
+        for index in torch.randperm(len(x)).tensor_split(len(x) // batch):
             optimizer.zero_grad()
             recipe.step(model, criterion, x[index], given[index], index).backward()
             optimizer.step()
@@ -85,14 +109,15 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.recipes", description=__doc__)
     parser.add_argument("--data", type=Path, default="data", help="as in python -m benchmarks")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=RECIPES, default=list(RECIPES))
     arguments = parser.parse_args()
     torch.set_flush_denormal(True)
     train, test = (sources.fashion_mnist(arguments.data, part) for part in (True, False))
     data = [(F.avg_pool2d(x, 2), y) for x, y in ((train[0][:_ROWS], train[1][:_ROWS]), test)]
     print("| Recipe |", *(f"{rate:.0%} wrong: plain | ours |" for rate in _NOISE_RATES))
-    for name, recipe in RECIPES.items():
+    for name in arguments.only:
         cells = (
-            [run(recipe, data, rate, seed, ours) for seed in range(arguments.seeds)]
+            [run(RECIPES[name], data, rate, seed, ours) for seed in range(arguments.seeds)]
             for rate in _NOISE_RATES
             for ours in (False, True)
         )
