@@ -14,7 +14,7 @@ class RelabelConfig:
         significance: The standard errors that are taken off a measurement before it is acted on.
         boost_scale: The boost, in nats, that opens the gate by ``1 - 1/e``.
         gain_scale: The trusted rows' gain in log loss, in nats, that does the same. It serves for the echo too, and
-            for the boost if trusted rows keep their given label.
+            for the boost if the kernel's trusted rows keep their given label.
         bias_scale: The bias of the given labels, in nats, that divides their weight by ``e``. It is measured only with
             trusted rows of (x, y).
         lag: How far the averaged model trails the live one, as a share of the training so far. 1 averages all of it.

@@ -79,7 +79,7 @@ class Relabeller(Method):
         self.teacher, self.centre, self.window = Teacher(reader), Centre(config.lag), Window()
         self.steering, self.noise, self.pool = steering, noise, Pool()
         self.memorisation = Memorisation(config.held_out_share, rows, cautious=steering is None)
-        checked = steering is not None and steering.has_given  # T is then counted, so the posterior earns more trust
+        checked = steering is not None and steering.has_given and steering.stands_alone  # by counts, and by a rival
         self.gate = Gate(config.gain_scale if checked else config.boost_scale, config.gain_scale)
         self.trusted_fit = None if steering is None else TrustedFit(steering, self.teacher, noise, self.pool, config)
         self.schedule = Schedule(rows, 0 if steering is None else min(steering.rows, MOST_READ))

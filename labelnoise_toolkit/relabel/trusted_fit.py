@@ -70,8 +70,9 @@ class TrustedFit(Stateful):
             noise.adopt(pool.likelier_shares(model, calibration, *guesses, margin))
         steering.calibrate(verdict.sharpness, smoothed_shares(true), noise.class_shares)
         self.accuracy = verdict.accuracy
-        # A change to the model is too like it to show that it has caught up, so its gain does not count.
-        return torch.fmax(verdict.gain * caught_up * steering.stands_alone, echoed)
+        # A change to the model is too like it to show that it has caught up, or to teach it if the labels fall silent
+        # early. So there only a bias opens the gate.
+        return torch.fmax(verdict.gain * caught_up, echoed) * steering.stands_alone
 
     def _has_caught_up(self, examples: Examples, units: Units) -> Tensor:
         steering, teacher, noise, pool = self._parts
