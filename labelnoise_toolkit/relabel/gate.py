@@ -6,7 +6,7 @@ from torch import Tensor
 from .._rows import merge_repeats
 from .._state import Stateful
 
-_FEW_ROWS = 100
+FEW_ROWS = 100
 
 
 def standard_error(deviation: Tensor, rows: Tensor | int) -> Tensor:
@@ -14,12 +14,12 @@ def standard_error(deviation: Tensor, rows: Tensor | int) -> Tensor:
 
     That is wider than ``deviation / sqrt(rows)`` while the rows are few, because the mean is looked at again and again.
     """
-    return deviation * (rows + _FEW_ROWS) ** 0.5 / rows
+    return deviation * (rows + FEW_ROWS) ** 0.5 / rows
 
 
 def few_rows_error(deviation: Tensor, rows: Tensor) -> Tensor:
     """The part of `standard_error` that the 100 adds. It is nearly all of it for 20 rows, and a third for 1,000."""
-    return deviation * _FEW_ROWS**0.5 / rows
+    return deviation * FEW_ROWS**0.5 / rows
 
 
 class Gate(Stateful):

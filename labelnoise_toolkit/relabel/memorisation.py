@@ -8,7 +8,7 @@ from torch import Tensor
 from .._models import map_tensors
 from .._positions import Positions
 from .._state import Stateful
-from .gate import few_rows_error, standard_error
+from .gate import FEW_ROWS, few_rows_error, standard_error
 
 _SLOT_BITS = 14
 _SLOTS = 2**_SLOT_BITS
@@ -65,6 +65,10 @@ class Memorisation(Stateful):
     def observe(self, slots: Tensor, logits: Tensor, face_value: Tensor) -> None:
         agreement = torch.linalg.vecdot(logits.softmax(1) + 1, face_value) - 1  # -1 where there is no label
         self.agreements.scatter_reduce_(0, slots, agreement.to(self.agreements), "amax", include_self=False)
+
+    def has_enough_held_out(self) -> Tensor:
+        """To fit anything else to. Fewer come up again and again among recent rows, and would pass for many."""
+        return (self.agreements[: self.held_slots] >= 0).sum() >= FEW_ROWS
 
     def measure(self, significance: float) -> Tensor:
         """Update `boost`, and return a bound on it that is a whole ``significance`` standard errors low."""

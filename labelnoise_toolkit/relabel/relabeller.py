@@ -208,7 +208,8 @@ class Relabeller(Method):
         model = self._unlearn(recent.model, self._face_value(recent.labels, recent.model) * recent.trained[:, None])
         if self.trusted_fit is None:
             self.noise.fit(self.pool.shifted(model), recent.labels)
-            self.pool.fit_to_given(model, self.noise.log_likelihood(recent.labels, model), ~recent.trained)
+            held_out = ~recent.trained & self.memorisation.has_enough_held_out()
+            self.pool.fit_to_given(model, self.noise.log_likelihood(recent.labels, model), held_out)
         else:
             gain = self.trusted_fit.refit(recent._replace(model=model), examples, units, batch_size)
         if not clock.warming_up:
