@@ -164,8 +164,8 @@ class MetaLabelNet(MetaCriterion):
         if positions is not None:
             assert self._model_layout is not None
             inputs = Picked(inputs, positions, self._model_layout)
-        elif self._has_had_positions:
-            raise ValueError("Each row has many labels. Pass them all as given, with -100 at the padding.")
+        elif self._layout.multi_label:  # its logits look like those of classes
+            raise ValueError("With multi_label=True, pass every label's 0 or 1 as given.")
         self._follow(next(self._reader.model.parameters(), torch.empty(0)).device)
         return self.method.label_inputs(to_model(inputs, self._reader.model), labels)
 
