@@ -42,9 +42,10 @@ class Assessment(NamedTuple):
 def hear(prior: NDArray[Any], likelihood: NDArray[Any], raw: NDArray[Any], given: NDArray[Any]) -> Opinions:
     """``prior`` and ``likelihood`` are a noise model's, and ``raw`` holds the probabilities that it started from."""
     own = np.arange(len(given)), given
-    joint = prior * likelihood + 1e-300
-    total, joint[own] = joint.sum(1), 0
-    return Opinions(prior.argmax(1), joint.argmax(1), joint.sum(1) / total, 1 - prior[own], (1 - raw[own]).clip(0))
+    joint = prior * likelihood + np.finfo(prior.dtype).tiny
+    right, joint[own] = joint[own], 0
+    wrong, doubt = np.einsum("ij->i", joint).astype(np.float64), 1 - prior[own].astype(np.float64)
+    return Opinions(prior.argmax(1), joint.argmax(1), wrong / (wrong + right), doubt, (1 - raw[own]).clip(0))
 
 
 def assess(opinions: Opinions, given: NDArray[Any], true: NDArray[Any]) -> Assessment:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize
+from scipy.sparse import csc_array
 from scipy.special import softmax
 
 from ._arrays import UNLABELLED
@@ -38,6 +39,10 @@ class NoiseModel(NamedTuple):
             float(weight) * scores for weight, scores in zip(self.weights, _scores(sources, self.flips))
         )
         return softmax(logits, 1)
+
+    def in_single_precision(self) -> "NoiseModel":
+        """Such a model reads float32 sources about twice as fast."""
+        return NoiseModel._make(part.astype(np.float32) if isinstance(part, np.ndarray) else part for part in self)
 
     def likelihood(self, given: NDArray[Any]) -> NDArray[np.float64]:
         """The probability of each row's label, were its class each column in turn."""
@@ -105,7 +110,7 @@ def _even_noise(probs: NDArray[Any], given: NDArray[Any]) -> float:
 
 def _unmix(probs: NDArray[Any], T: NDArray[Any]) -> NDArray[Any]:
     """The mixture of the rows of ``T`` that makes each row of ``probs``. It is rough, and may be negative."""
-    return probs @ np.linalg.solve(T.T @ T + 0.01 * np.eye(len(T)), T.T)
+    return probs @ np.linalg.solve(T.T @ T + 0.01 * np.eye(len(T), dtype=T.dtype), T.T)
 
 
 def _scores(sources: Sequence[NDArray[Any]], flips: NDArray[Any] | None) -> list[NDArray[Any]]:
@@ -131,6 +136,7 @@ def fit_noise(
     scores /= spread[:, None]
     floor = np.zeros((0, 0)) if flips is None else flips
     room, cuts = 1 - floor.sum(1, keepdims=True), np.cumsum([len(scores), classes, 1])
+    by_label = csc_array((np.ones(rows), given, np.arange(rows + 1)), (classes, rows))  # sums the rows of each label
 
     def build(point: NDArray[Any]) -> NoiseModel:
         weights, offsets, (odds,), uneven = np.split(point, cuts)
@@ -143,15 +149,14 @@ def fit_noise(
     def cost(point: NDArray[Any]) -> tuple[float, NDArray[Any]]:
         model, (weights, offsets, odds, uneven) = build(point), np.split(point, cuts)
         prior = softmax((weights @ scores).reshape(rows, classes) + offsets, 1)
-        joint = prior * model.likelihood(given) + 1e-300
-        evidence = joint.sum(1, keepdims=True)
-        posterior = joint * (counts / evidence)
+        posterior = prior * model.likelihood(given) + 1e-300
+        evidence = posterior.sum(1, keepdims=True)
+        posterior *= counts / evidence
         residual = prior * counts - posterior
         if model.T is None:
             by_odds, by_entry = counts.sum() * model.kept - posterior[np.arange(rows), given].sum(), np.zeros(0)
         else:
-            found = np.stack([np.bincount(given, column, classes) for column in posterior.T])
-            found *= (model.T - floor) / model.T.clip(1e-300)
+            found = (by_label @ posterior).T * (model.T - floor) / model.T.clip(1e-300)
             by_entry = found.sum(1, keepdims=True) * (model.T - floor) / room - found
             by_odds = np.trace(by_entry)
         size = np.sqrt(uneven**2 + 0.01)
