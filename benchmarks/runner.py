@@ -112,6 +112,7 @@ def _commit() -> str:
 
 
 def _hardware() -> str:
+    if DEVICE == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     processor = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
-    device = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{processor}, {torch.get_num_threads()} thread(s)"
-    return f"{device}, torch {torch.__version__}"
+    return f"{processor}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_SMALL_MASK = 2**14  # rows
+
 
 def check_available(device: torch.device, name: str) -> None:
     try:
@@ -31,14 +33,15 @@ class LateFaults:
     """Remembers, on the device, that a call had bad values, until they can be read and reported."""
 
     def __init__(self) -> None:
-        self._found: dict[str, Tensor] = {}
+        self._masks: dict[tuple[str, torch.device], list[Tensor]] = {}
 
     def note(self, bad: Tensor, fault: str) -> None:
-        found, before = bad.any(), self._found.get(fault)
-        self._found[fault] = found if before is None else found | before.to(found.device)
+        """A small mask is merely kept, which takes no kernel."""
+        mask = bad if len(bad) <= _SMALL_MASK else bad.any(0, keepdim=True)
+        self._masks.setdefault((fault, bad.device), []).append(mask)
 
     def report(self) -> None:
-        noted, self._found = self._found, {}
-        for fault, found in noted.items():
-            if found:
+        noted, self._masks = self._masks, {}
+        for (fault, _), masks in noted.items():
+            if torch.cat(masks).any():
                 raise ValueError(f"In a recent call, {fault} The labels of those rows were not trained on.")

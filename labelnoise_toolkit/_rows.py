@@ -47,8 +47,8 @@ class RowTable(Stateful):
     def blend(self, index: Tensor, new: Tensor, share: Tensor | float) -> Tensor:
         """Set ``row = (1 - share) * row + share * new`` wherever that is finite, and return the rows."""
         old = self.read(index, new)
-        blended = old.lerp(merge_repeats(index, new), share)
-        blended = blended.where(blended.isfinite(), old)
+        change = (merge_repeats(index, new) - old).nan_to_num_(0, 0, 0)
+        blended = change.mul_(share).add_(old)
         self.write(index, blended)
         return blended
 
@@ -65,7 +65,5 @@ def merge_repeats(index: Tensor, values: Tensor, *, total: bool = False) -> Tens
     """Give rows that share an index their mean or total, so that writing them to a table has one outcome."""
     if index.device.type == "cpu" and len(set(index.tolist())) == len(index):
         return values
-    ordered = index.sort().values
-    first = torch.searchsorted(ordered, index)
-    sums = torch.zeros_like(values).index_add_(0, first, values)[first]
-    return sums if total else sums / (torch.searchsorted(ordered, index, right=True) - first)[:, None]
+    groups = torch.searchsorted(index.sort().values, index)[:, None].expand_as(values)
+    return values.scatter_reduce(0, groups, values, "sum" if total else "mean", include_self=False).gather(0, groups)

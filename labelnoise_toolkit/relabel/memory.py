@@ -57,7 +57,7 @@ class Centre(Stateful):
         if not is_set(self.recent):
             return scores
         swing, label_swing = self.recent - self.lagged
-        return scores.addcmul(swing, (label_swing @ label_swing < _CHANCE_SWING).to(swing), value=-1)
+        return scores.addcmul(swing, label_swing @ label_swing < _CHANCE_SWING, value=-1)
 
 
 class RowAverage(RowTable):

@@ -69,7 +69,7 @@ class ClassNoise(Stateful):
             return _uniform_log_likelihood(face_value(labels, like), self.rate)
         if not is_set(self.columns):
             return torch.zeros_like(like)
-        return self.columns.index_select(0, labels.where(labels >= 0, len(self.columns) - 1)).to(like)
+        return self.columns[labels.clamp(min=-1)].to(like)
 
     def matrix(self, classes: int) -> Tensor | None:
         """``T``, once it has been fitted."""

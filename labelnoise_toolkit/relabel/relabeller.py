@@ -112,7 +112,7 @@ class Relabeller(Method):
         if self.bank is not None:
             evidence = self.bank.observe(keys, evidence, clock.step)
         slots = self.memorisation.slots(keys)
-        trained = self.memorisation.is_trained(slots) | ~given.any(1)  # an unlabelled unit has nothing to hold out
+        trained = self.memorisation.is_trained(slots) | (labels < 0)  # an unlabelled unit has nothing to hold out
         self.memorisation.observe(slots, evidence.model, given)
         self.window.add(Recent(evidence.model, labels, trained))
         if consulted and self.trusted_fit is not None:
