@@ -6,6 +6,7 @@ import re
 from collections import defaultdict, namedtuple
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -89,18 +90,20 @@ class Suspects:
             path: Where to write it.
             show: More columns for the reader, such as ``{"text": texts}``. Each has an entry for every row of the data.
         """
-        columns = {name: column.tolist() for name, column in self.to_dict().items()}
+        own = self.to_dict()
+        columns = {name: column.tolist() for name, column in own.items()}
+        harmless = {name for name, column in own.items() if column.dtype.kind in "biuf"}
         if self.position is None:
             columns[_ANSWER] = [""] * len(self)
+            harmless.add(_ANSWER)
         for name, values in (show or {}).items():
             if name in columns or len(values) <= self.index.max(initial=-1):
                 raise ValueError(f"show[{name!r}] needs a name of its own, and an entry for every row of the data.")
             cells = [getattr(values, "iloc", values)[row] for row in columns["index"]]
             columns[name] = [cell.tolist() if is_tensor(cell) else cell for cell in cells]
+        safe = (column if name in harmless else map(_defused, column) for name, column in columns.items())
         with open(path, "w", newline="", encoding="utf-8") as file:
-            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(
-                map(_defused, row) for row in (columns, *zip(*columns.values()))
-            )
+            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(chain([map(_defused, columns)], zip(*safe)))
 
 
 def _defused(cell: Any) -> Any:
@@ -127,7 +130,7 @@ def read_verified(
     table, find = read_table(path, ("index", _ANSWER)), _Classes(names)
     answers: dict[int, int] = {}
     for line, index, cell in zip(table.lines, table.column("index"), table.column(_ANSWER)):
-        if (number := find(cell)) is None and is_gap(cell):
+        if not cell or ((number := find(cell)) is None and is_gap(cell)):
             continue
         where = f"Line {line} of {path}"
         if number is None:
@@ -161,4 +164,4 @@ class _Classes:
         if self._any_number:
             return int(spelling(cell)) if spelling(cell).isdecimal() else None
         matches = self._loose.get(spelling(cell), set())
-        return self._exact.get(cell, min(matches) if len(matches) == 1 else None) if cell else None
+        return self._exact.get(cell, min(matches) if len(matches) == 1 else None)

@@ -83,7 +83,7 @@ def _find_header(lines: list[str], suits: Callable[[list[str]], bool]) -> tuple[
 
 
 def _read_rows(path: Any, lines: list[str], start: int, delimiter: str, headings: list[str]) -> Table:
-    table, width = Table(headings, [], []), len(headings)
+    table, width, first = Table(headings, [], []), len(headings), _headings(headings[:1])
     # Strict, or a stray quote would swallow the rows after it.
     reader = csv.reader(islice(lines, start + 1, None), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 1
@@ -95,7 +95,7 @@ def _read_rows(path: Any, lines: list[str], start: int, delimiter: str, headings
                     f"Line {line} of {path} has more cells than the header's {width}. Give each column a heading, and "
                     f"put quotes round any cell that holds {delimiter!r}."
                 )
-            if any(cells) and not (_headings(cells[:1]) == _headings(headings[:1]) and _headings(cells) == headings):
+            if any(cells) and not (_headings(cells[:1]) == first and _headings(cells) == headings):
                 table.rows.append(cells[:width] + [""] * (width - len(cells)))
                 table.lines.append(line)
     except csv.Error as error:
