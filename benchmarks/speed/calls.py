@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,9 +17,10 @@ from torch.utils.data import TensorDataset
 
 import labelnoise_toolkit as lt
 
-from ..datasets import load
 from ..models import mlp
-from ..presets import PRESETS
+
+Calls = dict[str, Callable[[], Any]]
+_SIZES, _CLASSES, _VERIFIED = (1000, 100_000, 1_000_000), 10, 300
 
 
 def seconds(action: Callable[[], Any], repeats: int = 3) -> float:
@@ -31,7 +33,7 @@ def seconds(action: Callable[[], Any], repeats: int = 3) -> float:
     return min(times)
 
 
-def _blobs(rows: int, classes: int, width: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+def blobs(rows: int, classes: int, width: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """Features, probabilities, and labels of which 30% are wrong."""
     rng = np.random.default_rng(0)
     true = rng.integers(classes, size=rows)
@@ -40,47 +42,6 @@ def _blobs(rows: int, classes: int, width: int) -> tuple[NDArray[Any], NDArray[A
     centres = rng.standard_normal((classes, width), np.float32) / 4
     features = centres[true] + rng.standard_normal((rows, width), np.float32)
     return features, torch.from_numpy(logits).softmax(1).numpy(), lt.UniformNoiser(0.3, 0).corrupt(true)
-
-
-def peers() -> Iterator[str]:
-    from cleanlab.benchmarking.noise_generation import generate_noisy_labels
-    from cleanlab.count import estimate_py_and_noise_matrices_from_probabilities as estimate
-    from cleanlab.rank import get_label_quality_scores
-
-    _, probs, given = _blobs(10**6, 100, 0)
-    many, T = np.random.default_rng(0).integers(10, size=10**7), lt.uniform_matrix(10, 0.4)
-    pairs: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {
-        "estimate T, 1M x 100": (lambda: lt.TransitionEstimator().fit(probs, given), lambda: estimate(given, probs)),
-        "rank suspects, 1M x 100": (
-            lambda: lt.rank_suspects(probs, given),
-            lambda: np.argsort(get_label_quality_scores(given, probs)),
-        ),
-        "uniform noise, 10M": (
-            lambda: lt.UniformNoiser(0.4, 0).corrupt(many),
-            lambda: generate_noisy_labels(many, T.T),
-        ),
-        "class-dependent noise, 10M": (
-            lambda: lt.ClassDependentNoiser(T, 0).corrupt(many),
-            lambda: generate_noisy_labels(many, T.T),
-        ),
-    }
-    for name, (ours, theirs) in pairs.items():
-        own, other = seconds(ours), seconds(theirs)
-        yield f"{name}: {own:.3f} s, cleanlab {other:.3f} s, {other / own:.1f} times as fast"
-
-
-def classifier(data: Path, cache: Path) -> Iterator[str]:
-    """`NoisyLabelClassifier` beside cleanlab's CleanLearning, on the mlp preset's frozen features of CIFAR-10N."""
-    from cleanlab.classification import CleanLearning
-    from sklearn.linear_model import LogisticRegression
-
-    task = load(data, PRESETS["mlp"].columns["cifar10n"], 0, cache)
-    x, y, test_x, test_y = (torch.as_tensor(part).cpu().numpy() for r in (task.train, task.test) for part in (r.x, r.y))
-    for name, model in {
-        "NoisyLabelClassifier": lt.NoisyLabelClassifier(random_state=0),
-        "CleanLearning": CleanLearning(LogisticRegression(), seed=0, find_label_issues_kwargs={"n_jobs": 1}),
-    }.items():
-        yield f"{name}: {seconds(partial(model.fit, x, y)):.1f} s, accuracy {100 * model.score(test_x, test_y):.1f}"
 
 
 def others() -> Iterator[str]:
@@ -92,30 +53,69 @@ def others() -> Iterator[str]:
         ),
     ):
         yield f"{code}: {seconds(partial(subprocess.run, [sys.executable, '-c', code], check=True)):.2f} s"
-    with TemporaryDirectory() as folder:
-        small, large = (_calls(rows, Path(folder)) for rows in (1000, 100_000))
-        for name in small:
-            yield f"{name}: {seconds(small[name]):.3f} s on 1,000 rows, {seconds(large[name]):.3f} s on 100,000"
+    times: dict[str, list[str]] = defaultdict(list)
+    for rows in _SIZES:
+        with TemporaryDirectory() as folder:
+            data = blobs(rows, _CLASSES, 128)
+            calls = _array_calls(*data, Path(folder)) | _criterion_calls(*data)
+            for name, call in (calls | _training_calls(*data) if rows < _SIZES[-1] else calls).items():
+                times[name].append(f"{seconds(call):.3f} s on {rows:,} rows")
+    yield from (f"{name}: {', '.join(cells)}" for name, cells in times.items())
 
 
-def _calls(rows: int, folder: Path) -> dict[str, Callable[[], Any]]:
-    features, probs, given = _blobs(rows, 10, 128)
-    x, y, names = torch.from_numpy(features), torch.from_numpy(given), [f"class {label}" for label in given]
-    model, dataset, suspects = mlp((128,), 10), TensorDataset(x, y), lt.rank_suspects(probs, given)
-    bank, net = lt.SoftLabelBank(model, None, y, warmup_steps=0), lt.MetaLabelNet(model, None, warmup_steps=0)
-    for criterion in (bank, net):
-        criterion(model(x[:256]), y[:256], inputs=x[:256], index=torch.arange(256))
+def _array_calls(features: NDArray[Any], probs: NDArray[Any], given: NDArray[Any], folder: Path) -> Calls:
+    names, suspects = [f"class {label}" for label in given], lt.rank_suspects(probs, given)
+    checked, T = dict(enumerate(probs[:_VERIFIED].argmax(1).tolist())), lt.uniform_matrix(_CLASSES, 0.3)
+    votes, marks = np.c_[given, probs.argmax(1), given], (features[:, :_CLASSES] > 0).astype(int)
+    lines = (f"{row},{checked.get(row, '')}\n" for row in range(len(given)))
+    (folder / "checked.csv").write_text("index,true_label\n" + "".join(lines), encoding="utf-8")
     return {
         "UniformNoiser, a list of strings": lambda: lt.UniformNoiser(0.4, 0).corrupt(names),
         "FeatureDependentNoiser, probs": lambda: lt.FeatureDependentNoiser(0.4, 0).corrupt(given, probs=probs),
-        "FeatureDependentNoiser, features": lambda: lt.FeatureDependentNoiser(0.4, 0).corrupt(given, features),
-        "LocallyConcentratedNoiser": lambda: lt.LocallyConcentratedNoiser(0.4, 0).corrupt(given, features),
+        "MultiLabelNoiser": lambda: lt.MultiLabelNoiser(0.3, random_state=0).corrupt(marks),
         "TransitionEstimator, probs": lambda: lt.TransitionEstimator().fit(probs, given),
         "TransitionEstimator, features": lambda: lt.TransitionEstimator().fit(probs, given, features=features),
+        "rank_suspects": lambda: lt.rank_suspects(probs, given),
+        "rank_suspects, trusted": lambda: lt.rank_suspects(probs, given, trusted=checked),
+        "Suspects.summary": suspects.summary,
+        "Suspects.to_csv": lambda: suspects.to_csv(folder / "suspects.csv"),
+        "read_verified": lambda: lt.read_verified(folder / "checked.csv", _CLASSES),
+        "estimate_accuracy, T": lambda: lt.estimate_accuracy(probs, given, T=T),
+        "estimate_accuracy, trusted": lambda: lt.estimate_accuracy(probs, given, trusted=checked),
         "rows_to_verify, 200": lambda: lt.rows_to_verify(features, 200, random_state=0),
+        "Votes": lambda: lt.Votes(votes),
+    }
+
+
+def _criterion_calls(features: NDArray[Any], probs: NDArray[Any], given: NDArray[Any]) -> Calls:
+    """For tokens, each row is one of them."""
+    x, y, votes = torch.from_numpy(features), torch.from_numpy(given), lt.Votes(np.c_[given, probs.argmax(1), given])
+    model, dataset, first = mlp((128,), _CLASSES), TensorDataset(x, y), torch.arange(256)
+    bank, voted, net = (
+        lt.SoftLabelBank(model, None, y),
+        lt.SoftLabelBank(model, None, votes),
+        lt.MetaLabelNet(model, None),
+    )
+    for criterion in (bank, voted, net):
+        criterion(model(x[first]), y[first], inputs=x[first], index=first)
+    tagger, words, tags = torch.nn.Linear(128, _CLASSES), x.view(-1, 50, 128), y.view(-1, 50)
+    tagging = lt.MetaLabelNet(tagger, None)
+    return {
         "predict_probs": lambda: lt.predict_probs(model, dataset),
         "SoftLabelBank.suspects": bank.suspects,
+        "SoftLabelBank.verify": lambda: bank.verify(first, y[first]),
+        "SoftLabelBank.annotators": voted.annotators,
+        "SoftLabelBank, save and load": lambda: bank.load_state_dict(bank.state_dict()),
         "MetaLabelNet.suspects": lambda: net.suspects(dataset),
-        "Suspects.to_csv": lambda: suspects.to_csv(folder / "suspects.csv"),
+        "MetaLabelNet, one call on tokens": lambda: tagging(tagger(words), tags, inputs=words).backward(),
+        "MetaLabelNet.suspects, tokens": lambda: tagging.suspects(TensorDataset(words, tags)),
+    }
+
+
+def _training_calls(features: NDArray[Any], probs: NDArray[Any], given: NDArray[Any]) -> Calls:
+    """These fit models to all rows, so the largest size is left out."""
+    return {
+        "FeatureDependentNoiser, features": lambda: lt.FeatureDependentNoiser(0.4, 0).corrupt(given, features),
+        "LocallyConcentratedNoiser": lambda: lt.LocallyConcentratedNoiser(0.4, 0).corrupt(given, features),
         "NoisyLabelClassifier.fit": lambda: lt.NoisyLabelClassifier(random_state=0).fit(features, given),
     }
