@@ -1,0 +1,1 @@
+"""The tools for cleaning a dataset, beside cleanlab. Run ``python -m benchmarks.cleaning --help``."""
