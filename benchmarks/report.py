@@ -12,6 +12,7 @@ from .store import Record, read_records
 _HEAD = """# Results
 
 Test accuracy after the last epoch, in percent: the mean, the standard deviation, and in brackets the number of seeds.
+*Loss* is the mean test log loss, where it was recorded.
 The best of a column is bold, with and without trusted rows.
 *Published* rows are other people's figures, mostly from their best epoch. `python -m benchmarks` writes this page from
 `records.jsonl`.
@@ -67,7 +68,8 @@ def _cell(records: list[Record], best: bool) -> str:
     text = f"**{mean(scores):.1f}**" if best else f"{mean(scores):.1f}"
     text += f" ± {stdev(scores):.1f}" if len(scores) > 1 else ""
     text += f", top-5 {mean(record['top5'] for record in records):.1f}" if "top5" in records[0] else ""
-    return f"{text} ({len(scores)})"
+    losses = [record["log_loss"] for record in records if "log_loss" in record]
+    return f"{text} ({len(scores)})" + (f", loss {mean(losses):.2f}" if len(losses) == len(scores) else "")
 
 
 def _is_best(cells: Cells, method: str, column: int) -> bool:

@@ -170,7 +170,7 @@ def test_jobs_share_the_work_and_a_second_command_repeats_none(small):
     assert {record["seed"] for record in records} == {0, 1} and {"commit", "hardware", "seconds"} < set(records[0])
     assert command(small, *arguments, *changes) == records
     page, scores = (small / "out" / "index.md").read_text(), [record["accuracy"] for record in records]
-    assert f"**{np.mean(scores):.1f}** ± {np.std(scores, ddof=1):.1f} (2)" in page
+    assert f"**{np.mean(scores):.1f}** ± {np.std(scores, ddof=1):.1f} (2), loss " in page
     assert "not run" in page and "*Published:* MSLG" in page and (small / "out" / "cifar10.png").exists()
 
 
