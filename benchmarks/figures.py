@@ -9,7 +9,7 @@ from .methods import METHODS
 from .presets import Preset
 from .store import Record
 
-Cells = dict[str, list[list[Record]]]
+type Cells = dict[str, list[list[Record]]]
 """For each method and column, the records of its seeds."""
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+lazy from cleanlab.filter import find_label_issues
 
 import labelnoise_toolkit as lt
 
@@ -49,8 +50,6 @@ def with_loss(make: Callable[[Trainer], nn.Module], trainer: Trainer) -> nn.Modu
 
 def cleanlab(trainer: Trainer) -> nn.Module:
     """Drop the rows that it flags from five-fold probabilities of early-stopped models."""
-    from cleanlab.filter import find_label_issues
-
     train, probs = trainer.train, torch.empty(len(trainer.train), trainer.classes)
     for number, fold in enumerate(torch.arange(len(train)) % 5 == torch.arange(5)[:, None]):
         model = trainer.fit(f"fold{number}", trainer.model(), train[~fold], length=EARLY)

@@ -7,12 +7,13 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+lazy import timm
 
 from .pretrained import PretrainedImages, PretrainedTexts
 from .settings import Settings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-Shape = Sequence[int]
+type Shape = Sequence[int]
 
 
 def mlp(shape: Shape, classes: int) -> nn.Module:
@@ -97,8 +98,6 @@ def build(settings: Settings, shape: Shape, classes: int) -> nn.Module:
     elif "/" in settings.model:
         model = PretrainedImages(settings.model, classes, settings.size)
     else:
-        import timm
-
         if not timm.is_model(settings.model):
             raise ValueError(f"There is no model {settings.model!r}. Name one of timm's or of {list(MODELS)}.")
         model = timm.create_model(settings.model, settings.pretrained, num_classes=classes, in_chans=shape[0])

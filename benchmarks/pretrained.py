@@ -2,14 +2,13 @@
 
 from torch import Tensor, nn
 from torch.nn import functional as F
+lazy from transformers import AutoModel, AutoModelForImageClassification
 
 
 class PretrainedImages(nn.Module):
     """Images are resized to ``size``, unless that is 0."""
 
     def __init__(self, name: str, classes: int, size: int) -> None:
-        from transformers import AutoModelForImageClassification
-
         super().__init__()
         self.size = size
         self.model = AutoModelForImageClassification.from_pretrained(
@@ -25,8 +24,6 @@ class PretrainedTexts(nn.Module):
     most of them unseen."""
 
     def __init__(self, name: str, classes: int) -> None:
-        from transformers import AutoModel
-
         super().__init__()
         self.encoder = AutoModel.from_pretrained(name)
         self.encoder.get_input_embeddings().requires_grad_(False)

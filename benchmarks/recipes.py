@@ -23,7 +23,7 @@ _MIXING = torch.distributions.Beta(0.4, 0.4)
 _HIDDEN_SHARE = 0.3  # of the pixels, in the second view
 _NEIGHBOURS, _GRAPH_EPOCHS, _GRAPH_LR = 5, 200, 0.01  # an epoch is one batch
 
-Step = Callable[[nn.Module, lt.SoftLabelBank, Tensor, Tensor, Tensor], Tensor]
+type Step = Callable[[nn.Module, lt.SoftLabelBank, Tensor, Tensor, Tensor], Tensor]
 
 
 def one_call(model: nn.Module, criterion: lt.SoftLabelBank, x: Tensor, y: Tensor, index: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def write_report(presets: dict[str, Preset], folder: Path) -> Path:
         sections.append(f"![{name}]({name}.png)\n\n`python -m benchmarks {name}`, on {'; '.join(hardware)}.\n")
     if waiting:
         sections += ["## Presets that have not been run\n", *waiting, ""]
-    (folder / "index.md").write_text("\n".join(sections), encoding="utf-8")
+    (folder / "index.md").write_text("\n".join(sections))
     return folder / "index.md"
 
 

@@ -37,7 +37,7 @@ class Settings:
     net_lr: float = 1e-3
     mlnt_sets: int = 10
 
-    def changed(self, assignments: list[str]) -> "Settings":
+    def changed(self, assignments: list[str]) -> Settings:
         """A copy with each ``name=value`` applied. A tuple's items are separated by commas."""
         changes: dict[str, Any] = {}
         for name, _, text in (assignment.partition("=") for assignment in assignments):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .settings import digest
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
 
 
 def lock(path: Path) -> FileLock:
@@ -34,7 +34,7 @@ def cached(path: Path, compute: Callable[[], Tensor]) -> Tensor:
 def read_records(folder: Path) -> dict[str, Record]:
     """Records by `Run.key`."""
     path = folder / "records.jsonl"
-    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    lines = path.read_text().splitlines() if path.exists() else []
     return {_key(record): record for record in map(json.loads, filter(str.strip, lines))}
 
 
@@ -43,7 +43,7 @@ def add_record(folder: Path, record: Record) -> None:
     path = folder / "records.jsonl"
     with lock(path):
         records = read_records(folder) | {_key(record): record}
-        path.with_suffix(".part").write_text("".join(f"{json.dumps(r)}\n" for r in records.values()), encoding="utf-8")
+        path.with_suffix(".part").write_text("".join(f"{json.dumps(r)}\n" for r in records.values()))
         path.with_suffix(".part").replace(path)
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+lazy from scipy.optimize import linear_sum_assignment
+lazy from scipy.sparse import csc_array
 
 from ._alignment import Scored
 from ._arrays import UNLABELLED
@@ -128,9 +130,6 @@ def _moved_classes(scores: NDArray[Any], labels: NDArray[Any], errors: float, od
 
 def _match(centred: NDArray[Any], labels: NDArray[Any]) -> NDArray[np.intp]:
     """The best column for each class, no two the same."""
-    from scipy.optimize import linear_sum_assignment
-    from scipy.sparse import csc_array
-
     rows, classes = centred.shape
     one_hot = csc_array((np.ones(rows), labels, np.arange(rows + 1)), (classes, rows))
     joint = one_hot @ centred + 1e-6 * np.eye(classes)  # a tie moves nothing

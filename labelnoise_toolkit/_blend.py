@@ -11,7 +11,7 @@ from scipy.special import log_softmax, ndtr, softmax
 from ._arrays import UNLABELLED
 from ._posterior import fit_noise
 
-Sources = Sequence[NDArray[Any]]
+type Sources = Sequence[NDArray[Any]]
 
 
 class Blend:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+lazy from torch.distributed.checkpoint.metadata import MetadataIndex
+lazy from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -95,9 +97,6 @@ class Resizable(Tensor):
     """
 
     def __create_write_items__(self, name: str, _: Any) -> list[Any]:
-        from torch.distributed.checkpoint.metadata import MetadataIndex
-        from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
-
         return [WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO)]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -119,7 +118,7 @@ def as_plain(tensor: Tensor) -> Tensor:
 
 
 class _AnyPath:
-    def __getattr__(self, name: str) -> "_AnyPath":
+    def __getattr__(self, name: str) -> _AnyPath:
         if name.startswith("__") or name == "_fqn_modifiers":
             raise AttributeError(name)
         return self

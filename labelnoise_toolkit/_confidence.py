@@ -56,7 +56,7 @@ def assess(opinions: Opinions, given: NDArray[Any], true: NDArray[Any]) -> Asses
     shortfall, doubt = max(np.sum(0.5 * doubt**2 - wrong), 0), (doubt + raw_doubt) / 2
     hard = 0.5 * doubt**2 * (1 - wrong)
     bounds = max(0.85 * wrong.mean() - 0.005, 0), np.maximum(wrong, doubt).mean()
-    low, high = (rate + side * 2 * np.sqrt(rate * (1 - rate) / len(given)) for rate, side in zip(bounds, (-1, 1)))
+    low, high = (float(r + side * 2 * np.sqrt(r * (1 - r) / len(given))) for r, side in zip(bounds, (-1, 1)))
     wrong = wrong + hard * min(shortfall / (hard.sum() + 1e-12), 1)
     verified = true != UNLABELLED
     if spans_the_ranking(wrong, verified):

@@ -21,7 +21,7 @@ from ._state import State, Stateful, is_set, under
 from ._weighting import Weighting
 
 FORMAT_VERSION = 3
-Reduction = Literal["mean", "sum", "none"]
+type Reduction = Literal["mean", "sum", "none"]
 _HEADER = ("format_version", "kind", "step", "classes")
 
 

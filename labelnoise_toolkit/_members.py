@@ -54,26 +54,26 @@ class Linear:
         models = [LogisticRegression(warm_start=True, tol=3e-4) for _ in parts]
         power = (rows.x * rows.x).sum() / len(labels) + 1e-9
         best, probs = np.inf, np.empty((len(labels), rows.classes))
-        for C in 0.3 * 4.0 ** np.arange(9) / power:
+        for penalty in power / (0.3 * 4.0 ** np.arange(9)):
             for fold, (model, part) in enumerate(zip(models, parts)):
-                fitted = _fit(model.set_params(C=C), rows.x[part], labels[part], rows.weight[part])
+                fitted = _fit(model.set_params(alpha=penalty), rows.x[part], labels[part], rows.weight[part])
                 probs[rows.fold == fold] = self._predict(fitted, rows.x[rows.fold == fold])
             loss = _tempered_loss(probs[known], labels[known], rows.weight[known])
             if loss > best - 1e-4:
                 break
-            best, chosen, self.held_out = loss, C, probs.copy()
-        self._model = _fit(clone(models[0]).set_params(C=chosen), rows.x[known], labels[known], rows.weight[known])
+            best, chosen, self.held_out = loss, penalty, probs.copy()
+        self._model = _fit(clone(models[0]).set_params(alpha=chosen), rows.x[known], labels[known], rows.weight[known])
 
     def __call__(self, x: Any) -> NDArray[np.float64]:
         return self._predict(self._model, x)
 
-    def refitted(self, rows: Rows, soft: NDArray[Any]) -> "Linear":
+    def refitted(self, rows: Rows, soft: NDArray[Any]) -> Linear:
         """A model of cleaned labels, which need less of a penalty. Each row counts for its two likeliest classes."""
         top = np.argsort(-soft, 1)[:, :2]
         mass = np.take_along_axis(soft, top, 1)
         kept = (mass > [0, 0.2]) & (np.maximum(rows.given, rows.true) != UNLABELLED)[:, None]
         part, twin = np.nonzero(kept)[0], copy.copy(self)
-        model = clone(self._model).set_params(C=2 * self._model.C)
+        model = clone(self._model).set_params(alpha=self._model.alpha / 2)
         twin._model = _fit(model, rows.x[part], top[kept], rows.weight[part] * mass[kept]) or self._model
         return twin
 

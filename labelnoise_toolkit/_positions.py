@@ -21,7 +21,7 @@ class Positions:
     kept: Tensor
 
     @classmethod
-    def labelled(cls, target: Tensor) -> "Positions":
+    def labelled(cls, target: Tensor) -> Positions:
         """All but the padding. On an accelerator, finding them waits for the device."""
         return cls(target.shape, (target != UNLABELLED).flatten().nonzero()[:, 0])
 
@@ -45,7 +45,7 @@ class Positions:
         flat = values.new_zeros(self.shape.numel(), *values.shape[1:])
         return flat.index_copy(0, send(self.kept, values), values).unflatten(0, self.shape)
 
-    def only(self, chosen: Tensor) -> "Positions":
+    def only(self, chosen: Tensor) -> Positions:
         """``chosen`` are distinct indices into ``kept``, in order."""
         return replace(self, kept=self.kept[send(chosen, self.kept)])
 

@@ -40,7 +40,7 @@ class NoiseModel(NamedTuple):
         )
         return softmax(logits, 1)
 
-    def in_single_precision(self) -> "NoiseModel":
+    def in_single_precision(self) -> NoiseModel:
         """Such a model reads float32 sources about twice as fast."""
         return NoiseModel._make(part.astype(np.float32) if isinstance(part, np.ndarray) else part for part in self)
 
@@ -68,7 +68,7 @@ def _steady_flips(probs: NDArray[Any], given: NDArray[Any]) -> NDArray[np.float6
 
     def found(doubt: float) -> NDArray[np.float64]:
         flips = np.zeros((classes, classes))
-        for true, label in np.argwhere(off_diagonal & (rough - 2 * doubt * errors > even + 0.08)):
+        for true, label in np.argwhere(off_diagonal & (rough - 2 * doubt * errors > even + 0.08)).tolist():
             if _is_steady(probs, given, np.flatnonzero(member == true), (true, label), doubt):
                 flips[true, label] = 0.95 * rough[true, label]
         return flips

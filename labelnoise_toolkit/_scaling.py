@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
+lazy from sklearn.utils.extmath import randomized_svd
 
 from ._arrays import is_sparse, to_numpy
 
@@ -58,8 +59,6 @@ class Narrower:
     """Learns the main directions of a sparse matrix, and gives rows along them."""
 
     def __init__(self, x: Any, most: int) -> None:
-        from sklearn.utils.extmath import randomized_svd
-
         self.columns = used_columns(x, _MOST_COLUMNS)
         x = select_columns(x[np.random.default_rng(0).permutation(x.shape[0])[:_MOST_ROWS]], self.columns)
         self.axes = randomized_svd(x, min(most, *x.shape), n_iter=2, random_state=0)[2].T

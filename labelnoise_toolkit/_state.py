@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._compat import FreeKeys, as_plain, as_resizable
 
-State = dict[str, Tensor]
+type State = dict[str, Tensor]
 _SMALL = 2**16  # entries
 
 
@@ -48,7 +48,7 @@ class Stateful(FreeKeys):
                 elif isinstance(value, dict):
                     setattr(self, name, {key: _moved(tensor, device) for key, tensor in value.items()})
 
-    def parts(self) -> Iterator[tuple[str, "Stateful"]]:
+    def parts(self) -> Iterator[tuple[str, Stateful]]:
         """This module and every stateful one inside it, each with the prefix of its keys."""
         for name, module in self.named_modules():
             if isinstance(module, Stateful):

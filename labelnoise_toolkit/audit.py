@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+lazy from sklearn.cluster import KMeans
+lazy from sklearn.metrics import pairwise_distances_argmin_min
+lazy from sklearn.preprocessing import normalize
 
 from ._agreement import LEAST_ROWS, memorised, mismatched, renumbered_corrections, warn
 from ._alignment import read_scored, read_trusted
@@ -68,10 +71,6 @@ def rows_to_verify(features: Any, budget: int, *, random_state: int | None = Non
         budget: How many rows to choose.
         random_state: A seed.
     """
-    from sklearn.cluster import KMeans
-    from sklearn.metrics import pairwise_distances_argmin_min
-    from sklearn.preprocessing import normalize
-
     points = normalize(as_features(features, sparse=True))
     if check_count(budget, "budget", 1) > (rows := points.shape[0]):
         raise ValueError(f"budget is {budget}, but there are {rows} rows. Ask for no more than that.")

@@ -65,7 +65,7 @@ class NoisyLabelClassifier(ClassifierMixin, BaseEstimator):
         self.hidden_layer_sizes, self.epochs, self.batch_size = hidden_layer_sizes, epochs, batch_size
         self.lr, self.class_weight, self.random_state, self.progress = lr, class_weight, random_state, progress
 
-    def fit(self, X: Any, y: Any, trusted: Any = None, sample_weight: Any = None) -> "NoisyLabelClassifier":
+    def fit(self, X: Any, y: Any, trusted: Any = None, sample_weight: Any = None) -> NoisyLabelClassifier:
         """Train on noisy labels.
 
         Args:

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+lazy from matplotlib.figure import Figure
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from .suspects import Suspects
+lazy from .plots import plot_summary
+lazy from .suspects import Suspects
 
 _SHOWN = 8
 _ODDS_SLACK = 3.0
@@ -53,14 +52,12 @@ class Summary:
     interval: tuple[float, float]
     classes: list[ClassRate]
     confusions: list[Confusion]
-    to_check: "Suspects"
+    to_check: Suspects
     found: NDArray[np.float64]
     unassessed: int
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """See `plots.plot_summary`. Needs the ``plot`` extra."""
-        from .plots import plot_summary
-
         return plot_summary(self)
 
     def __repr__(self) -> str:
@@ -104,7 +101,7 @@ class Summary:
         return {title: rows for title, rows in tables.items() if len(rows) > 1}
 
 
-def summarise(table: "Suspects") -> Summary:
+def summarise(table: Suspects) -> Summary:
     if not len(table):
         raise ValueError("The table has no rows to summarise. Use the whole table, or a slice that is not empty.")
     wrong = table.confidence.astype(np.float64)

@@ -54,7 +54,7 @@ class Suspects:
     def __len__(self) -> int:
         return len(self.index)
 
-    def __getitem__(self, rows: Any) -> "Suspects":
+    def __getitem__(self, rows: Any) -> Suspects:
         """A table of some rows, by position, slice or mask."""
         chosen: Any = [rows] if isinstance(rows, int | np.integer) else rows
         columns: Any = (getattr(self, name)[chosen] for name in (*Suspect._fields, "assessed", "verified"))

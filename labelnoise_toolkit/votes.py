@@ -33,7 +33,7 @@ class Votes:
         self._keep(row, annotator, array[row, annotator], names, len(array))
 
     @classmethod
-    def from_table(cls, row: Any, annotator: Any, label: Any, *, rows: int | None = None) -> "Votes":
+    def from_table(cls, row: Any, annotator: Any, label: Any, *, rows: int | None = None) -> Votes:
         """From three columns with an entry for each vote.
 
         Args:

@@ -100,7 +100,8 @@ def test_wide_data_is_not_called_clean_and_matches_tuned_logistic_regression(sma
     words = scipy.sparse.csr_array(np.c_[topical, rng.random((1600, 2000)) < 0.01], dtype=float)
     noisy = lt.UniformNoiser(0.3, 0).corrupt(true[:800])
     model = small().fit(words[:800], noisy)
-    best = max(LogisticRegression(C=C).fit(words[:800], noisy).score(words[800:], true[800:]) for C in (0.01, 0.1, 1))
+    rivals = (LogisticRegression(alpha=penalty).fit(words[:800], noisy) for penalty in (1, 10, 100))
+    best = max(rival.score(words[800:], true[800:]) for rival in rivals)
     assert model.score(words[800:], true[800:]) > best - 0.01
     assert model.suspects_.summary().rate == pytest.approx(0.3, abs=0.06)
 

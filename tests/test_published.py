@@ -182,16 +182,16 @@ def test_every_spaces_the_meta_steps_and_skips_no_trusted_rows(kind, monkeypatch
     assert starts[-3:] == [0, B, 2 * B]
 
 
-class Distances(nn.Module):
+class Margins(nn.Module):
     """torch has no second derivative for this."""
 
     def forward(self, x):
-        return -torch.cdist(x, torch.eye(C, dtype=x.dtype), p=1)
+        return x + nn.functional.multi_margin_loss(x, x.argmax(1), reduction="none")[:, None]
 
 
 @pytest.mark.parametrize("kind", ["published bank", "published net"])
 def test_a_model_that_cannot_look_ahead_is_refused_before_the_warm_up(kind):
-    model = network().append(Distances())
+    model = network().append(Margins())
     criterion = build(kind, model, TRUSTED, Y, 100)
     with pytest.raises(ValueError, match="second derivatives"):
         criterion(model(X), Y, inputs=X, index=INDEX)

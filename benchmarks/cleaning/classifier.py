@@ -19,7 +19,7 @@ from ..runner import Workplace
 from .tasks import Table, load, percent
 
 _ROWS = 5000
-_INVERSE_PENALTIES = np.logspace(-4, 2, 7)
+_PENALTIES = np.logspace(4, -2, 7)
 _SMALL = {
     "digits": (partial(datasets.load_digits, return_X_y=True), lt.pair_flip_matrix(10, 0.3)),
     "cancer": (partial(datasets.load_breast_cancer, return_X_y=True), lt.uniform_matrix(2, 0.2)),
@@ -30,7 +30,7 @@ _SMALL = {
 
 def measure(name: str, place: Workplace, seed: int) -> dict[str, float]:
     x, given, true, test_x, test = _read(name, place, seed)
-    search = GridSearchCV(LogisticRegression(max_iter=300), {"C": _INVERSE_PENALTIES}, cv=3).fit(x, given)
+    search = GridSearchCV(LogisticRegression(max_iter=300), {"alpha": _PENALTIES}, cv=3).fit(x, given)
     logistic = LogisticRegression(max_iter=300, **search.best_params_)
     models = {
         "Logistic regression": search,
@@ -46,7 +46,7 @@ def _read(name: str, place: Workplace, seed: int) -> tuple[Any, ...]:
     """Features, given and true labels; then the test rows' features and labels."""
     if name == "texts":
         corpus = read_corpus(place.data)
-        rows = np.random.default_rng(seed).permutation(len(corpus.train))[:_ROWS]
+        rows = np.random.default_rng(seed).permutation(len(corpus.train))[:_ROWS].tolist()
         words = TfidfVectorizer(sublinear_tf=True)
         x, test_x = words.fit_transform([corpus.train[row] for row in rows]), words.transform(corpus.test)
         return x, corpus.given[rows].numpy(), corpus.true[rows].numpy(), test_x, corpus.test_true.numpy()
@@ -55,7 +55,7 @@ def _read(name: str, place: Workplace, seed: int) -> tuple[Any, ...]:
         x, test_x, true, test = train_test_split(*source(), test_size=0.5, random_state=seed)
         given = lt.ClassDependentNoiser(T, seed).corrupt(true)
     else:
-        task, rows = load(name, place, seed), np.random.default_rng(seed).permutation(2 * _ROWS)[:_ROWS]
+        task, rows = load(name, place, seed), np.random.default_rng(seed).permutation(2 * _ROWS)[:_ROWS].tolist()
         x, given, true = (torch.as_tensor(part).numpy()[rows] for part in (task.train.x, task.train.y, task.truth))
         test_x, test = torch.as_tensor(task.test.x).numpy(), task.test.y.numpy()
     scaler = StandardScaler().fit(x)

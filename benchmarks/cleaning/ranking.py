@@ -68,6 +68,7 @@ def _by_row(suspects: lt.Suspects) -> Any:
 
 def _precision(task: Task, suspicion: Any) -> float:
     """Average precision at finding the wrong labels, in percent."""
+    assert task.truth is not None
     wrong = task.train.y != task.truth
     return 100 * average_precision_score(wrong, suspicion) if wrong.any() else np.nan
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from tqdm.auto import tqdm
+lazy from transformers import AutoModel
 
 import labelnoise_toolkit as lt
 from examples import sources
@@ -103,8 +104,6 @@ def _encode(rows: Rows, settings: Settings, cache: Path) -> Rows:
 
     @torch.no_grad()
     def features() -> Tensor:
-        from transformers import AutoModel
-
         model, parts = AutoModel.from_pretrained(settings.encoder).to(DEVICE).eval(), []
         for index in tqdm(torch.arange(len(rows)).split(64), desc="encoding", disable=None, leave=False):
             pixels = sources.CIFAR_MEAN + sources.CIFAR_STD * rows.x[index].to(DEVICE)

@@ -50,7 +50,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.y)
 
-    def __getitem__(self, rows: Any) -> "Rows":
+    def __getitem__(self, rows: Any) -> Rows:
         rows, x = torch.arange(len(self))[rows], self.x
         x = x[rows] if isinstance(x, Tensor) else ImageFiles([x.paths[i] for i in rows.tolist()], x.resize, x.size)
         return Rows(x, self.y[rows], *(None if column is None else column[rows] for column in (self.given, self.votes)))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+lazy from transformers import AutoTokenizer
 
 from labelnoise_toolkit.tables import read_table
 
@@ -41,8 +42,6 @@ def read_corpus(folder: Path) -> Corpus:
 
 def texts(folder: Path, settings: Settings, seed: int, cache: Path) -> Task:
     """Texts with a given and a true label, such as NoisyAG-News."""
-    from transformers import AutoTokenizer
-
     corpus = read_corpus(folder)
     tokenizer = AutoTokenizer.from_pretrained(settings.tokenizer or settings.model)
     x, test_x = (

@@ -14,7 +14,7 @@ class Labelled(NamedTuple):
     true: Tensor
     given: Tensor
 
-    def rows(self, index: Tensor | slice) -> "Labelled":
+    def rows(self, index: Tensor | slice) -> Labelled:
         return Labelled(*(column[index] for column in self))
 
 

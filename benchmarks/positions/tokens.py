@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+lazy from transformers import AutoModel, AutoTokenizer
 
 from ..datasets.task import require
 from .task import Labelled, Task
@@ -14,8 +15,6 @@ _LONGEST, _TRUSTED = 96, 100
 
 class Tagger(nn.Module):
     def __init__(self) -> None:
-        from transformers import AutoModel
-
         super().__init__()
         self.bert = AutoModel.from_pretrained("google/bert_uncased_L-2_H-128_A-2", add_pooling_layer=False)
         self.bert.embeddings.word_embeddings.requires_grad_(False)
@@ -29,8 +28,6 @@ class Tagger(nn.Module):
 
 def _read(path: Path) -> tuple[Tensor, Tensor]:
     """Lines of a word and a tag, with a blank one after each sentence. A word's tag goes to its first token."""
-    from transformers import AutoTokenizer
-
     blocks = require(path).read_text(encoding="utf-8-sig").split("\n\n")
     sentences = [[line.split() for line in block.strip().splitlines()] for block in blocks if block.strip()]
     tokens = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")(

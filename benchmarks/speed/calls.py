@@ -19,7 +19,7 @@ import labelnoise_toolkit as lt
 
 from ..models import mlp
 
-Calls = dict[str, Callable[[], Any]]
+type Calls = dict[str, Callable[[], Any]]
 _SIZES, _CLASSES, _VERIFIED = (1000, 100_000, 1_000_000), 10, 300
 
 
@@ -68,7 +68,7 @@ def _array_calls(features: NDArray[Any], probs: NDArray[Any], given: NDArray[Any
     checked, T = dict(enumerate(probs[:_VERIFIED].argmax(1).tolist())), lt.uniform_matrix(_CLASSES, 0.3)
     votes, marks = np.c_[given, probs.argmax(1), given], (features[:, :_CLASSES] > 0).astype(int)
     lines = (f"{row},{checked.get(row, '')}\n" for row in range(len(given)))
-    (folder / "checked.csv").write_text("index,true_label\n" + "".join(lines), encoding="utf-8")
+    (folder / "checked.csv").write_text("index,true_label\n" + "".join(lines))
     return {
         "UniformNoiser, a list of strings": lambda: lt.UniformNoiser(0.4, 0).corrupt(names),
         "FeatureDependentNoiser, probs": lambda: lt.FeatureDependentNoiser(0.4, 0).corrupt(given, probs=probs),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
+lazy import timm
 
 import labelnoise_toolkit as lt
 
@@ -34,8 +35,6 @@ class TokenModel(nn.Module):
 
 
 def resnet50(shape: Shape, classes: int) -> nn.Module:
-    import timm
-
     return timm.create_model("resnet50", num_classes=classes)
 
 

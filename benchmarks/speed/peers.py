@@ -7,6 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+lazy from cleanlab.benchmarking.noise_generation import generate_noisy_labels
+lazy from cleanlab.classification import CleanLearning
+lazy from cleanlab.count import estimate_py_and_noise_matrices_from_probabilities as estimate
+lazy from cleanlab.filter import find_label_issues
+lazy from cleanlab.rank import get_label_quality_scores
+lazy from sklearn.linear_model import LogisticRegression
 
 import labelnoise_toolkit as lt
 
@@ -16,11 +22,6 @@ from .calls import blobs, seconds
 
 
 def peers() -> Iterator[str]:
-    from cleanlab.benchmarking.noise_generation import generate_noisy_labels
-    from cleanlab.count import estimate_py_and_noise_matrices_from_probabilities as estimate
-    from cleanlab.filter import find_label_issues
-    from cleanlab.rank import get_label_quality_scores
-
     _, probs, given = blobs(10**6, 100, 0)
     many, T = np.random.default_rng(0).integers(10, size=10**7), lt.uniform_matrix(10, 0.4)
     pairs: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {
@@ -49,9 +50,6 @@ def peers() -> Iterator[str]:
 
 def classifier(data: Path, cache: Path) -> Iterator[str]:
     """`NoisyLabelClassifier` beside cleanlab's CleanLearning, on the mlp preset's frozen features of CIFAR-10N."""
-    from cleanlab.classification import CleanLearning
-    from sklearn.linear_model import LogisticRegression
-
     task = load(data, PRESETS["mlp"].columns["cifar10n"], 0, cache)
     x, y, test_x, test_y = (torch.as_tensor(part).cpu().numpy() for r in (task.train, task.test) for part in (r.x, r.y))
     for name, model in {

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
+lazy import resource
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -83,7 +84,6 @@ def scale() -> Iterator[str]:
 
 def webvision_size() -> Iterator[str]:
     """10,000 steps on 2.4 million rows of 1,000 classes, then the suspect list. It needs a Unix."""
-    import resource
 
     def most() -> str:
         return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _MIB:.2f} GiB at most"

@@ -1,6 +1,6 @@
 """Importance reweighting with a transition matrix that is revised during training."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +14,7 @@ from .._state import State
 from ..transition.anchors import surest_share
 from ..transition.shrinkage import shrink
 from .correction import ImportanceReweight
-
-if TYPE_CHECKING:
-    from ..published.revision import PublishedRevision
+lazy from ..published.revision import PublishedRevision
 
 _WINDOW = 2048
 _ANCHOR_SHARE = 0.3
@@ -62,7 +60,7 @@ class TRevision(ImportanceReweight):
     @staticmethod
     def as_published(
         T: Any, *, warmup_steps: int = 0, lr: float = 5e-7, weight_decay: float = 1e-4, **options: Any
-    ) -> "PublishedRevision":
+    ) -> PublishedRevision:
         """The objective of Xia et al., "Are Anchor Points Really Indispensable in Label-Noise Learning?".
 
         ``loss = -w * log p[given]``, where ``w = p[given] / (p (T + slack))[given]`` carries a gradient to the model
@@ -76,8 +74,6 @@ class TRevision(ImportanceReweight):
             weight_decay: That Adam's weight decay.
             **options: ``reduction``, ``weight`` and ``label_smoothing``.
         """
-        from ..published.revision import PublishedRevision
-
         return PublishedRevision(T, warmup_steps, lr, weight_decay, **options)
 
     @property

@@ -21,6 +21,8 @@ from ..votes import Votes
 from .criterion import MetaCriterion, refuse_relabel_options
 from .given import GivenLabels, majority_of
 from .trusted import TrustedSource
+lazy from ..published.mslg import MSLG  # it imports higher
+lazy from ..published.step import LookAhead
 
 _GIB = 2**30
 _FULL_PRECISION_GIB = 4
@@ -100,7 +102,7 @@ class SoftLabelBank(MetaCriterion):
         optimizer: torch.optim.Optimizer | None = None,
         every: int = 1,
         **options: Any,
-    ) -> "SoftLabelBank":
+    ) -> SoftLabelBank:
         """MSLG, the thesis's Algorithm 2, with its CIFAR-10 settings. It is slow, and can collapse at other settings.
 
         Args:
@@ -115,9 +117,6 @@ class SoftLabelBank(MetaCriterion):
             every: The steps between look-aheads.
             **options: The plain constructor's other keywords, but for ``steering``, ``config`` and ``transition``.
         """
-        from ..published.mslg import MSLG  # only this path imports higher
-        from ..published.step import LookAhead
-
         refuse_relabel_options(options)
         criterion = cls(model, trusted, labels, warmup_steps=warmup_steps, **options)
         look_ahead = LookAhead(criterion._reader.model, criterion._trusted, alpha, optimizer, every)

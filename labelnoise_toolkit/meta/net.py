@@ -23,6 +23,8 @@ from .criterion import MetaCriterion, refuse_relabel_options
 from .teacher import Teacher
 from .trusted import TrustedSource
 from .verdicts import Judged, judge, most_suspect
+lazy from ..published.label_network import LabelNetwork  # it imports higher
+lazy from ..published.step import LookAhead
 
 
 class MetaLabelNet(MetaCriterion):
@@ -87,7 +89,7 @@ class MetaLabelNet(MetaCriterion):
         optimizer: torch.optim.Optimizer | None = None,
         every: int = 1,
         **options: Any,
-    ) -> "MetaLabelNet":
+    ) -> MetaLabelNet:
         """The thesis's Algorithm 3, with its CIFAR-10 settings. It is slow, and can collapse at other settings.
 
         Args:
@@ -101,9 +103,6 @@ class MetaLabelNet(MetaCriterion):
             every: The steps between look-aheads.
             **options: The plain constructor's other keywords, but for ``steering``, ``config`` and ``transition``.
         """
-        from ..published.label_network import LabelNetwork  # only this path imports higher
-        from ..published.step import LookAhead
-
         refuse_relabel_options(options)
         criterion = cls(model, trusted, warmup_steps=warmup_steps, **options)
         look_ahead = LookAhead(criterion._reader.model, criterion._trusted, alpha, optimizer, every)
@@ -186,7 +185,7 @@ class MetaLabelNet(MetaCriterion):
         """Any whole numbers that tell rows apart will do. Another kind of index is not needed, and so is ignored."""
         try:
             return read_index(batch, None, "MetaLabelNet")
-        except (TypeError, ValueError, RuntimeError):
+        except TypeError, ValueError, RuntimeError:
             return None
 
     def _family(self) -> str:

@@ -65,7 +65,7 @@ class NumberingCheck:
         recent, self._recent = self._recent[::-1], []
         logits, labels, keys = (torch.cat(column).cpu() for column in zip(*recent))
         usable = keys == 0
-        usable[np.unique(keys.numpy(), return_index=True)[1]] = True
+        usable[torch.from_numpy(np.unique(keys.numpy(), return_index=True)[1])] = True
         usable &= (labels >= 0) & logits.amax(1).isfinite()
         return logits[usable], labels[usable]
 

@@ -63,7 +63,7 @@ class TrustedBatch:
         if self.given is not None:
             check_range(self.given, classes, "The trusted set's third column, the label first given,")
 
-    def thinned(self, rows_read: int) -> "TrustedBatch":
+    def thinned(self, rows_read: int) -> TrustedBatch:
         """With so few positions that ``rows_read`` such rows take a bounded amount of memory."""
         if not isinstance(self.inputs, Picked):
             return self
@@ -133,7 +133,7 @@ class TrustedSet:
             for _ in self.batches(0, _MOST_CHECKED_ROWS, 32, classes):
                 pass
 
-    def split(self, count: int) -> tuple["TrustedSet", "TrustedSet"]:
+    def split(self, count: int) -> tuple[TrustedSet, TrustedSet]:
         """The first ``count`` rows of the order, and the rest, which may be none."""
         first, rest = copy.copy(self), copy.copy(self)
         first._order, rest._order = self._order[:count], self._order[count:]

@@ -11,7 +11,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore", SyntaxWarning)  # higher's source has one, shown whenever it is compiled
     import higher
 
-TrustedGradient = Callable[[list[Tensor]], Sequence[Tensor | None]]
+type TrustedGradient = Callable[[list[Tensor]], Sequence[Tensor | None]]
 
 
 class _Adam(higher.optim.DifferentiableOptimizer):

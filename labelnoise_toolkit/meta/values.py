@@ -92,11 +92,11 @@ class Targets:
     least_count: int = 1
     positions: Positions | None = None
 
-    def with_probs(self, probs: Tensor, rows: Tensor) -> "Targets":
+    def with_probs(self, probs: Tensor, rows: Tensor) -> Targets:
         """These targets, but with ``probs`` at full weight where the mask ``rows`` is set."""
         return replace(self, probs=probs.where(rows[:, None], self.probs), weight=self.weight.masked_fill(rows, 1))
 
-    def mix(self, shares: Tensor) -> "Targets":
+    def mix(self, shares: Tensor) -> Targets:
         """The targets of a batch that mixup or CutMix made, whose row ``i`` is ``shares[i, j]`` of row ``j``.
 
         A transform gives that matrix as its labels, if it is passed ``arange(batch)``. Spare columns are ignored.

@@ -13,7 +13,7 @@ from .._alignment import line_up
 from .._arrays import UNLABELLED, as_labels, check_count, encode, is_tensor, to_numpy
 from ..transition.matrix import count_pairs, normalise_counts
 
-RandomState = int | np.random.Generator | np.random.RandomState | None
+type RandomState = int | np.random.Generator | np.random.RandomState | None
 
 
 class Noiser(ABC):

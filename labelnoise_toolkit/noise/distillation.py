@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +14,7 @@ from tqdm.auto import trange
 
 from .._arrays import as_features, to_numpy
 from .._models import call, mlp, private_rng
-
-if TYPE_CHECKING:
-    from .feature_dependent import FeatureDependentNoiser
+lazy from .feature_dependent import FeatureDependentNoiser
 
 _LEAST_STEPS = 200
 
@@ -28,7 +26,7 @@ def distillation_loss(logits: Tensor, target: Tensor, teacher: Tensor, temperatu
 
 
 def distil(
-    settings: "FeatureDependentNoiser", features: Any, true: NDArray[Any], classes: int, seed: int
+    settings: FeatureDependentNoiser, features: Any, true: NDArray[Any], classes: int, seed: int
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The teacher's and the student's logits for every row."""
     flat, y, model = as_features(features, len(true)), torch.tensor(true).long(), settings.model
@@ -64,7 +62,7 @@ def distil(
 
 
 def _train(
-    settings: "FeatureDependentNoiser",
+    settings: FeatureDependentNoiser,
     model: nn.Module,
     x: Tensor,
     loss: Callable[[Tensor, Tensor], Tensor],

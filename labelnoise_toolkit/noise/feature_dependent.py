@@ -1,18 +1,17 @@
 """Noise on the rows that a model finds ambiguous (Algan's thesis, chapter 4)."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+lazy from torch import nn
 
 from .._agreement import mismatched, warn
 from .._alignment import line_up, read_scored
 from .._arrays import UNLABELLED, as_features, as_labels, check_count, check_fraction, check_positive, encode
 from .base import Noiser, RandomState, flip_budget
-
-if TYPE_CHECKING:
-    from torch import nn
+lazy from .distillation import distil
 
 
 def feature_spread(features: Any, labels: Any) -> float:
@@ -68,7 +67,7 @@ class FeatureDependentNoiser(Noiser):
         rate: float,
         random_state: RandomState = None,
         *,
-        model: "nn.Module | Callable[[], nn.Module] | None" = None,
+        model: nn.Module | Callable[[], nn.Module] | None = None,
         temperature: float = 16.0,
         alpha: float = 0.1,
         epochs: int = 5,
@@ -105,8 +104,6 @@ class FeatureDependentNoiser(Noiser):
         if (features is None) == (probs is None):
             raise ValueError("Pass exactly one of features= (a model is trained) and probs= (your model's output).")
         if probs is None:
-            from .distillation import distil
-
             teacher, scores = distil(self, features, true, classes, int(rng.integers(2**31)))
             self.teacher_spread_ = feature_spread(teacher, true)
         else:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+lazy from sklearn.cluster import KMeans
 
 from .._arrays import as_features, check_count, check_fraction
 from .base import Noiser, RandomState, flip_budget
@@ -31,8 +32,6 @@ class LocallyConcentratedNoiser(Noiser):
     def _flip(
         self, true: NDArray[Any], classes: int, rng: np.random.Generator, features: Any, probs: Any
     ) -> NDArray[Any]:
-        from sklearn.cluster import KMeans
-
         if features is None:
             raise ValueError("Locally concentrated noise needs the data. Call corrupt(labels, features=X).")
         points = as_features(features, len(true))

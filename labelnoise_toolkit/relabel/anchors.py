@@ -24,7 +24,7 @@ from ..transition.anchors import count_anchors, surest_share
 from ..transition.matrix import count_pairs
 from ..transition.shrinkage import smooth_counts
 
-Array = NDArray[np.float64]
+type Array = NDArray[np.float64]
 
 _PRIOR_ROWS = 0.1  # right and wrong labels a class that are counted unseen, so that no label is impossible
 _RULED_OUT = 0.25  # a class is ruled out for this share of the rows, those on which it is least likely

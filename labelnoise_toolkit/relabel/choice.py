@@ -15,8 +15,9 @@ from .lookahead import LookAhead
 from .multi_label import LabelNoise
 from .noise import ClassNoise
 from .relabeller import Relabeller
+lazy from ..meta.unroll import checked_optimizer  # it imports higher
 
-SteeringName = Literal["kernel", "lookahead"]
+type SteeringName = Literal["kernel", "lookahead"]
 _EVERY = 8
 
 
@@ -59,8 +60,6 @@ def relabeller(
     if trusted is None or len(trusted) < 2:
         raise ValueError('steering="lookahead" needs two trusted rows or more. Without any, leave steering= out.')
     if optimizer is not None:
-        from ..meta.unroll import checked_optimizer  # only this path imports higher
-
         optimizer = checked_optimizer(optimizer, reader.model)
     kind = NetworkLookAhead if storage is None else LookAhead
     look_ahead = kind(trusted, config, optimizer, _EVERY if every is None else every)

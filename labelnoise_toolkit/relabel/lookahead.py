@@ -19,6 +19,7 @@ from ..meta.values import Clock, face_value
 from .config import RelabelConfig
 from .gaussian_process import Prediction
 from .steering import MOST_READ, Steering, TrustedReading, joined_readings
+lazy from ..meta.unroll import step_response  # it imports higher
 
 _STEEPEST = 100.0  # nats
 _NEGLIGIBLE = 1e-3  # of the largest tensor's gradient; a smaller one may be rounding error, and is not scaled up fully
@@ -124,8 +125,6 @@ class LookAhead(Steering):
             sizes = [gradient.square().mean().sqrt() for gradient in gradients]
             least = _NEGLIGIBLE * torch.stack([size.to(sizes[0]) for size in sizes]).max()
             return [gradient / size.maximum(least.to(size)) for gradient, size in zip(gradients, sizes)]
-        from ..meta.unroll import step_response  # only this path imports higher
-
         return step_response(self.optimizer, list(teacher.trainable().values()), gradients)
 
 

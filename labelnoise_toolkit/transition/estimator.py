@@ -14,7 +14,7 @@ from .matrix import count_pairs, normalise_counts
 from .refine import refine_scores
 from .shrinkage import add_trusted, smooth_counts
 
-Rule = Literal["anchors", "percentile", "diaz_steele"]
+type Rule = Literal["anchors", "percentile", "diaz_steele"]
 
 MOST_CLASSES = 5000  # the matrix is then 200 MB, and several are held at once
 
@@ -54,7 +54,7 @@ class TransitionEstimator:
 
     def fit(
         self, probs: Any, labels: Any, features: Any = None, *, trusted: Any = None, classes: Any = None
-    ) -> "TransitionEstimator":
+    ) -> TransitionEstimator:
         """Estimate the matrix.
 
         Args:
