@@ -51,8 +51,10 @@ _RETINA = replace(_WEB, dataset="votes", epochs=30, trusted=200, test=300, batch
 _FROZEN = Settings(
     "cifar10n", "mlp", 16, 1e-3, rows=10_000, encoder="facebook/dinov2-small", size=84, optimizer="adamw"
 )
-_CPU = Settings(
-    "cifar10", "cpu_resnet", 30, 0.1, "feature40", trusted=2000, weight_decay=5e-4, cosine=True, flips=(3,), shift=3
+_CPU = replace(
+    Settings("cifar10", "cpu_resnet", 30, 0.1, "feature40", trusted=2000, weight_decay=5e-4, flips=(3,), shift=3),
+    cosine=True,
+    bfloat16=True,
 )
 _TUNED = Settings("", "", 5, 5e-4, optimizer="adamw", weight_decay=0.01, cosine=True)
 _TUNED_IMAGES = replace(

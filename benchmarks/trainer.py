@@ -97,7 +97,7 @@ class Trainer:
                 optimizer.param_groups[0]["lr"] = lr
                 inputs = augment(inputs, settings.flips, settings.shift)
                 schedule = {} if isinstance(criterion, Criterion) else {"progress": progress, "lr": lr}  # for rivals
-                with _autocast():
+                with _autocast(self.settings):
                     loss = criterion(model(inputs), target, inputs=inputs, index=index, **schedule)
                 optimizer.zero_grad()
                 loss.backward()
@@ -141,7 +141,7 @@ class Trainer:
     @torch.no_grad()
     def logits(self, model: nn.Module, rows: Rows) -> Tensor:
         model.eval()
-        with _autocast():
+        with _autocast(self.settings):
             return torch.cat([model(x).float().cpu() for x in _read(rows.x, torch.arange(len(rows)).split(256))])
 
     def clear(self) -> None:
@@ -184,8 +184,8 @@ def augment(images: Tensor, flips: tuple[int, ...], shift: int) -> Tensor:
     return padded.flatten(0, 2).index_select(0, pixels.flatten()).view(*pixels.shape, -1).permute(0, 3, 1, 2)
 
 
-def _autocast() -> torch.autocast:
-    return torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda")
+def _autocast(settings: Settings) -> torch.autocast:
+    return torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda" or settings.bfloat16)
 
 
 def _rng() -> Any:
