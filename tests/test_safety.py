@@ -134,3 +134,19 @@ def test_a_few_held_out_rows_cannot_turn_the_labels_against_themselves(rows, cla
         train(model, criterion, x, given, 300, 64, torch.optim.AdamW(model.parameters(), 3e-3))
         scores.append(accuracy(model, *blobs(3000, classes, 90, 5.0, 999)))
     assert scores[1] >= scores[0] - 1.5
+
+
+@pytest.mark.parametrize(
+    ("label_weight", "skew", "followed"), [(1, 0.9, "labels"), (0, 0.9, "trusted rows"), (0, 0.4, "labels")]
+)
+def test_biased_labels_give_up_their_class_shares_unless_trusted_rows_are_plainly_skewed(label_weight, skew, followed):
+    (x, given), model = blobs(2000, 5, spread=2.0), mlp(classes=5, hidden=64)
+    rows, true = blobs(200, 5, spread=2.0, seed=1, shares=skew ** torch.arange(5))
+    criterion = build("bank", model, TensorDataset(rows, true), given, 0)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    train(model, criterion, x, given, 60, 64, optimizer)
+    criterion.method.trusted_fit.bias.label_weight.fill_(label_weight)
+    train(model, criterion, x, given, 200, 64, optimizer, start=60)
+    noise = criterion.method.noise
+    shares = {"labels": noise.label_shares, "trusted rows": (true.bincount() + 1) / 205}
+    torch.testing.assert_close(noise.class_shares, shares[followed])

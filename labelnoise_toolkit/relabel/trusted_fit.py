@@ -66,7 +66,8 @@ class TrustedFit(Stateful):
         if self.bias is not None and given is None:
             pool.weigh_labels(self.bias.label_weight)
             guesses = noise.label_shares, smoothed_shares(true)  # the latter are the truth, or a skewed choice
-            margin = self.config.gain_scale * self.bias.label_weight
+            # The test is weak, so one guess has the benefit of the doubt: the labels', until they prove biased.
+            margin = self.config.gain_scale * (2 * self.bias.label_weight - 1)
             noise.adopt(pool.likelier_shares(model, calibration, *guesses, margin))
         steering.calibrate(verdict.sharpness, smoothed_shares(true), noise.class_shares)
         self.accuracy = verdict.accuracy
