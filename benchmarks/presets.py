@@ -64,6 +64,7 @@ _TUNED_IMAGES = replace(
     rows=4000,
     trusted=300,
     size=64,
+    bfloat16=True,
     batch=64,
     flips=(3,),
     shift=3,
