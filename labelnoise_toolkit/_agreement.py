@@ -109,11 +109,13 @@ def _moved_classes(scores: NDArray[Any], labels: NDArray[Any], errors: float, od
     if len(labels) < 2 * _FOLDS or scores.shape[1] > _MOST_MATCHED_CLASSES:
         return np.empty((0, 2), np.intp)
     rows, centred = np.arange(len(labels)), scores - scores.mean(0)
-    fold, other = rows % _FOLDS, np.empty_like(labels)
-    for k in range(_FOLDS):  # a row is scored on a matching that it had no say in
-        other[fold == k] = _match(centred[fold != k], labels[fold != k])[labels[fold == k]]
-    gain = centred[rows, other] - centred[rows, labels]
-    column = _match(centred, labels)
+    fold, classes = rows % _FOLDS, scores.shape[1]
+    one_hot = np.ones(len(rows)), fold * classes + labels, np.arange(len(rows) + 1)
+    sums = (csc_array(one_hot, (_FOLDS * classes, len(rows))) @ centred).reshape(_FOLDS, classes, classes)
+    total = sums.sum(0)
+    others = np.stack([_match(total - own) for own in sums])  # a row is scored on a matching that it had no say in
+    gain = centred[rows, others[fold, labels]] - centred[rows, labels]
+    column = _match(total)
     group, present = np.arange(len(column)), np.bincount(labels, minlength=len(column)) > 0
     for _ in range(len(column)):  # classes that trade columns among themselves stand or fall together
         group = np.minimum(group, group[column])
@@ -128,12 +130,9 @@ def _moved_classes(scores: NDArray[Any], labels: NDArray[Any], errors: float, od
     return np.stack([moved, column[moved]], 1)
 
 
-def _match(centred: NDArray[Any], labels: NDArray[Any]) -> NDArray[np.intp]:
-    """The best column for each class, no two the same."""
-    rows, classes = centred.shape
-    one_hot = csc_array((np.ones(rows), labels, np.arange(rows + 1)), (classes, rows))
-    joint = one_hot @ centred + 1e-6 * np.eye(classes)  # a tie moves nothing
-    return linear_sum_assignment(joint, maximize=True)[1]
+def _match(sums: NDArray[Any]) -> NDArray[np.intp]:
+    """The best column for each label, no two the same. ``sums[i]`` is the sum of the scores of label i's rows."""
+    return linear_sum_assignment(sums + 1e-6 * np.eye(len(sums)), maximize=True)[1]  # a tie moves nothing
 
 
 def _is_positive(values: NDArray[Any], errors: float) -> bool:

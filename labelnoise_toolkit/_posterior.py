@@ -31,14 +31,14 @@ class NoiseModel(NamedTuple):
     offsets: NDArray[np.float64]
     flips: NDArray[np.float64] | None
     kept: float
-    T: NDArray[np.float64] | None
+    T: NDArray[np.float64] | None  # stored by columns, as `likelihood` reads it
 
     def prior(self, sources: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
         """The probability of each true class, before the row's label is seen."""
-        logits = self.offsets + sum(
-            float(weight) * scores for weight, scores in zip(self.weights, _scores(sources, self.flips))
-        )
-        return softmax(logits, 1)
+        logits = self.offsets
+        for weight, scores in zip(self.weights, _scores(sources, self.flips)):
+            logits = logits + float(weight) * scores
+        return _softmax_in_place(logits)
 
     def in_single_precision(self) -> NoiseModel:
         """Such a model reads float32 sources about twice as fast."""
@@ -50,6 +50,14 @@ class NoiseModel(NamedTuple):
             return self.T.T[given]
         classes = len(self.offsets)
         return np.where(given[:, None] == np.arange(classes), self.kept, (1 - self.kept) / (classes - 1))
+
+
+def _softmax_in_place(logits: NDArray[Any]) -> NDArray[Any]:
+    """Along rows. On short ones, argmax and einsum are quicker than max and sum."""
+    logits -= logits[np.arange(len(logits)), logits.argmax(1), None]
+    np.exp(logits, logits)
+    logits *= 1 / np.einsum("ij->i", logits)[:, None]
+    return logits
 
 
 def _steady_flips(probs: NDArray[Any], given: NDArray[Any]) -> NDArray[np.float64] | None:
@@ -144,15 +152,18 @@ def fit_noise(
         if flips is None:
             return NoiseModel(weights, offsets, None, kept, None)
         free = softmax(uneven.reshape(classes, classes) + odds * np.eye(classes), 1)
-        return NoiseModel(weights, offsets, flips, kept, floor + room * free)
+        return NoiseModel(weights, offsets, flips, kept, np.asfortranarray(floor + room * free))
 
     def cost(point: NDArray[Any]) -> tuple[float, NDArray[Any]]:
         model, (weights, offsets, odds, uneven) = build(point), np.split(point, cuts)
-        prior = softmax((weights @ scores).reshape(rows, classes) + offsets, 1)
-        posterior = prior * model.likelihood(given) + 1e-300
-        evidence = posterior.sum(1, keepdims=True)
+        prior = (weights @ scores).reshape(rows, classes)
+        prior += offsets
+        posterior = model.likelihood(given)
+        posterior *= _softmax_in_place(prior)
+        evidence = np.einsum("ij->i", posterior)[:, None] + 1e-300
         posterior *= counts / evidence
-        residual = prior * counts - posterior
+        residual = np.multiply(prior, counts, prior)
+        residual -= posterior
         if model.T is None:
             by_odds, by_entry = counts.sum() * model.kept - posterior[np.arange(rows), given].sum(), np.zeros(0)
         else:

@@ -56,7 +56,7 @@ def rank_suspects(
         return suspects_table(rows, given[rows], probs.argmax(1)[rows], own, names, true=true[rows])
     model, heard = fit_noise([probs], given).in_single_precision(), []
     for block in np.array_split(rows, min(len(rows), probs.size // _BLOCK_ENTRIES + 1)):
-        raw = probs[block].astype(np.float32, copy=False)
+        raw = probs.take(block, 0).astype(np.float32, copy=False)
         heard.append(hear(model.prior([raw]), model.likelihood(given[block]), raw, given[block]))
     best, wrong, interval = assess(Opinions(*map(np.concatenate, zip(*heard))), given[rows], true[rows])
     return suspects_table(rows, given[rows], best, 1 - wrong, names, true=true[rows], interval=interval)
