@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -53,14 +52,12 @@ def others() -> Iterator[str]:
         ),
     ):
         yield f"{code}: {seconds(partial(subprocess.run, [sys.executable, '-c', code], check=True)):.2f} s"
-    times: dict[str, list[str]] = defaultdict(list)
     for rows in _SIZES:
         with TemporaryDirectory() as folder:
             data = blobs(rows, _CLASSES, 128)
             calls = _array_calls(*data, Path(folder)) | _criterion_calls(*data)
             for name, call in (calls | _training_calls(*data) if rows < _SIZES[-1] else calls).items():
-                times[name].append(f"{seconds(call):.3f} s on {rows:,} rows")
-    yield from (f"{name}: {', '.join(cells)}" for name, cells in times.items())
+                yield f"{rows:,} rows, {name}: {seconds(call):.3f} s"
 
 
 def _array_calls(features: NDArray[Any], probs: NDArray[Any], given: NDArray[Any], folder: Path) -> Calls:
