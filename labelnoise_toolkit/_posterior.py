@@ -156,7 +156,8 @@ def fit_noise(
 
     def cost(point: NDArray[Any]) -> tuple[float, NDArray[Any]]:
         model, (weights, offsets, odds, uneven) = build(point), np.split(point, cuts)
-        prior = (weights @ scores).reshape(rows, classes)
+        # Not @, here or below: numpy's BLAS threads would fight those of scipy's L-BFGS, and double the time.
+        prior = np.einsum("k,ki->i", weights, scores).reshape(rows, classes)
         prior += offsets
         posterior = model.likelihood(given)
         posterior *= _softmax_in_place(prior)
@@ -173,7 +174,7 @@ def fit_noise(
         size = np.sqrt(uneven**2 + 0.01)
         penalty = (0.1 * weights @ weights + _OFFSET_PRECISION * offsets @ offsets + 0.05 * (odds[0] - usual) ** 2) / 2
         gradient = [
-            scores @ residual.ravel() + 0.1 * weights,
+            np.einsum("ki,i->k", scores, residual.ravel()) + 0.1 * weights,
             residual.sum(0) + _OFFSET_PRECISION * offsets,
             by_odds + 0.05 * (odds - usual),
             by_entry.ravel() + _UNEVEN_COST * uneven / size,
