@@ -86,6 +86,23 @@ def test_a_rate_that_is_far_too_high_cannot_spoil_training(kind):
     )
 
 
+def test_a_move_that_has_broken_the_model_starts_again():
+    model = mlp().double()
+    x, y = blobs(256)
+    train(model, plain, x.double(), y, 100)
+    teacher = Teacher(FeatureReader(model, None))
+    steering = LookAhead(TrustedSet(TensorDataset(x.double(), y)), lt.RelabelConfig(), None, 1)
+    with torch.no_grad():
+        like = model(x.double())
+        teacher.follow(0, 0.25)
+        steering.follow(teacher, like, Clock(0, 0))
+        head = nn.utils.parameters_to_vector(model[-1].parameters())
+        steering.moves[1, -len(head) :] = -2 * head  # it reverses every prediction
+        assert steering.moves[1].norm() < nn.utils.parameters_to_vector(model.parameters()).norm()
+        steering.follow(teacher, like, Clock(1, 0))
+    assert steering.moves[0].any() and not steering.moves[1].any()
+
+
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "plain"])
 def test_the_unrolled_step_against_finite_differences_of_a_real_optimizer(name):
     model = network()

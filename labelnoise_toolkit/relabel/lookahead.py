@@ -1,5 +1,6 @@
 """Steering by the thesis's meta-gradient, on the whole model."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,7 @@ from .steering import MOST_READ, Steering, TrustedReading, joined_readings
 lazy from ..meta.unroll import step_response  # it imports higher
 
 _STEEPEST = 100.0  # nats
+_WORST_LOSS = 2  # times that of guessing
 _NEGLIGIBLE = 1e-3  # of the largest tensor's gradient; a smaller one may be rounding error, and is not scaled up fully
 _LEAST_ROWS, _MOST_ROWS = 8, 64  # in a trusted gradient; else as many as in the user's batch, which fits in memory
 
@@ -38,7 +40,8 @@ class LookAhead(Steering):
         slope  =  logits(teacher + move) - logits(teacher)
 
     Each half of the trusted rows keeps its own move, and the pool weighs it on the other half. Training rows get the
-    slope of the mean move.
+    slope of the mean move. A move starts again from zero if it has diverged: if it is longer than the weights, or its
+    trusted loss is twice that of guessing.
 
     Args:
         trusted: The verified rows.
@@ -75,9 +78,11 @@ class LookAhead(Steering):
         # Polyak's rate: to first order it removes a set share of the loss, whatever the model's scale.
         step = direction.mul_(self.config.lookahead_step * loss / (gradient @ direction))
         move.mul_(1 - self.config.lookahead_leak).sub_(from_first_rank(step.nan_to_num_(0, 0, 0)))
-        # That rate has no bound where the gradient vanishes before the loss does, as when a move kills all units.
+        # That rate has no bound where the gradient is small and the loss is not, as in an untrained BatchNorm net.
+        # A move that has broken the model never comes back, since the loss sets the length of its next step.
         longest = torch.stack([teacher.weights[name].norm().to(move) for name in weights]).norm()
-        move.mul_((longest / move.norm()).nan_to_num_().clamp_(max=1))
+        chance = len(rows.true) * math.log(like.shape[1])
+        move.mul_(from_first_rank(((loss < _WORST_LOSS * chance) & (move.norm() < longest)).to(move)))
         self.refreshes += 1
 
     def refit(self, teacher: Teacher, batch_size: int, like: Tensor) -> TrustedReading:
