@@ -121,8 +121,9 @@ def test_the_floor_is_how_often_a_label_names_a_ruled_out_class():
 
 
 @pytest.mark.parametrize(("labels_follow", "gain"), [("model", 1.0), ("model", 0.01), ("model", -1.0), ("pool", 1.0)])
-def test_labels_lose_weight_only_if_they_resist_evidence_that_true_classes_favour(labels_follow, gain):
-    alone, part, held_out = normal(900, 3), LabelBias(0.5, 1.0), torch.arange(900) % 3 > 0
+@pytest.mark.parametrize("scale", [0.5, 0.005])
+def test_labels_lose_weight_only_if_they_resist_evidence_that_true_classes_favour(labels_follow, gain, scale):
+    alone, part, held_out = normal(900, 3), LabelBias(scale, 1.0), torch.arange(900) % 3 > 0
     pooled = alone + normal(900, 3, seed=1)
     likelihood = T3.T[draw(T3[draw({"model": alone, "pool": pooled}[labels_follow].softmax(1))], 1)]
     part.update(torch.tensor(gain))
@@ -131,7 +132,7 @@ def test_labels_lose_weight_only_if_they_resist_evidence_that_true_classes_favou
     before, after = ((scores.softmax(1) * likelihood).sum(1)[held_out].numpy() for scores in (alone, pooled))
     losses = np.log(before / after)
     bias = max(min((losses.sum() - np.linalg.norm(losses)) / 600, gain), 0)
-    assert part.label_weight.item() == pytest.approx(math.exp(-bias / 0.5), rel=1e-5)
+    assert part.label_weight.item() == pytest.approx(max(1 - bias / scale, 0), rel=1e-5)
     assert (part.label_weight < 1) == (labels_follow == "model" and gain > 0)
 
 

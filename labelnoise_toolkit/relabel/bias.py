@@ -14,8 +14,9 @@ class LabelBias(Stateful):
     Then the trusted rows' evidence improves the model's prediction of true classes, but worsens its prediction of
     held-out given labels. With clean labels or class-conditional noise, what helps with one helps with the other. The
     bias is the smaller of the two changes in log loss, each less ``significance`` standard errors, and
-    `label_weight` is ``exp(-sum of the biases so far / scale)``. It falls until the labels stop pulling. The gate opens
-    as far as it has fallen, and the pool takes it for the label's weight if trusted rows cannot fit one.
+    `label_weight` is ``max(1 - sum of the biases so far / scale, 0)``. It must be able to reach 0: training on the
+    trusted rows soon hides the bias, while the labels still pull. The gate opens as far as it has fallen, and the pool
+    takes it for the label's weight if trusted rows cannot fit one.
     """
 
     saved = ("sums", "gain", "label_weight")
@@ -37,5 +38,5 @@ class LabelBias(Stateful):
         """Judge the evidence that was in use, and note a lower bound on the gain of that which replaces it."""
         rows, total, squares = self.sums
         bias = ((total - self.significance * squares.sqrt()) / rows.clamp(min=1)).minimum(self.gain)
-        self.label_weight = self.label_weight * (-bias.clamp(min=0) / self.scale).exp()
+        self.label_weight = (self.label_weight - bias.clamp(min=0) / self.scale).clamp(min=0)
         self.sums, self.gain = _KEPT * self.sums, next_gain.to(self.gain).nan_to_num()

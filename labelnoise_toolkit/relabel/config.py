@@ -15,8 +15,8 @@ class RelabelConfig:
         boost_scale: The boost, in nats, that opens the gate by ``1 - 1/e``.
         gain_scale: The trusted rows' gain in log loss, in nats, that does the same. It serves for the echo too, and
             for the boost if the kernel's trusted rows keep their given label.
-        bias_scale: The bias of the given labels, in nats, that divides their weight by ``e``. It is measured only with
-            trusted rows of (x, y).
+        bias_scale: The bias of the given labels, in nats summed over refits, that takes all their weight. It is
+            measured only with the look-ahead, or trusted rows of (x, y).
         lag: How far the averaged model trails the live one, as a share of the training so far. 1 averages all of it.
         anchor_share: The surest share of each predicted class, whose labels are counted to give the transition matrix.
         remove_boost: Take what the model has memorised out of its opinion of a row.
