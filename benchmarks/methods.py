@@ -17,7 +17,7 @@ from . import rivals
 from .datasets.task import Rows
 from .models import DEVICE
 from .second_view import SecondView
-from .trainer import Trainer
+from .trainer import Trainer, augment
 
 EARLY = 0.25  # the share of training that is the default criteria's warm-up, and where the baselines stop early
 _WATCHED_ROWS = 256
@@ -87,6 +87,14 @@ def bank(trainer: Trainer, trusted: bool = True, published: bool = False, **opti
     else:
         made = lt.SoftLabelBank(*arguments, warmup_steps=trainer.warmup_steps(EARLY), **options)
     return trainer.fit("main", model, trainer.train, made, soft_labels=lambda: made.soft_labels[:_WATCHED_ROWS])
+
+
+def bank_on_augmented_rows(trainer: Trainer) -> nn.Module:
+    """The trusted rows get the training rows' flips and shifts, as they do in fine-tuning."""
+    model, settings = trainer.model(), trainer.settings
+    trusted = trainer.trusted.dataset(partial(augment, flips=settings.flips, shift=settings.shift))
+    criterion = lt.SoftLabelBank(model, trusted, trainer.train.y, warmup_steps=trainer.warmup_steps(EARLY))
+    return trainer.fit("main", model, trainer.train, criterion)
 
 
 def bank_on_two_views(trainer: Trainer) -> nn.Module:
@@ -173,6 +181,7 @@ METHODS = {
     "bank_published": _tuned("`SoftLabelBank.as_published`", partial(bank, published=True)),
     "net_published": _tuned("`MetaLabelNet.as_published`", partial(net, published=True)),
     "bank": _tuned("`SoftLabelBank`", bank, ours=True),
+    "bank_augmented": _tuned("`SoftLabelBank`, trusted rows augmented", bank_on_augmented_rows, ours=True),
     "net": _tuned("`MetaLabelNet`", net, ours=True),
     "bank_lookahead": _tuned("`SoftLabelBank`, look-ahead", partial(bank, steering="lookahead"), ours=True),
     "net_lookahead": _tuned("`MetaLabelNet`, look-ahead", partial(net, steering="lookahead"), ours=True),

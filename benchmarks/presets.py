@@ -118,7 +118,7 @@ PRESETS = {
     "cifar10-cpu": Preset(
         "The thesis's headline task, on all 50,000 rows and 2,000 trusted ones, with a net that one core can train.",
         {"feature40": _CPU},
-        ("plain", "fine_tune", "bank", "bank_lookahead", "ceiling"),
+        ("plain", "early_fine_tune", "fine_tune", "bank", "bank_augmented", "bank_lookahead", "ceiling"),
         published={"Plain training": (71.9,), "MSLG": (77.6,), "MetaLabelNet": (80.4,)},
     ),
     "cifar10n-cpu": Preset(

@@ -1,5 +1,6 @@
 """What a dataset hands to the runner."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,20 @@ class ImageFiles(Dataset[Tensor]):
 
 
 @dataclass
+class Augmented(Dataset[Tensor]):
+    """Images that are changed anew whenever they are read. ``change`` takes a batch."""
+
+    images: Tensor | ImageFiles
+    change: Callable[[Tensor], Tensor]
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.change(self.images[index][None])[0]
+
+
+@dataclass
 class Rows:
     """``given`` is the noisy label that a verified row first had, where known. ``votes`` has a column an annotator."""
 
@@ -55,9 +70,10 @@ class Rows:
         x = x[rows] if isinstance(x, Tensor) else ImageFiles([x.paths[i] for i in rows.tolist()], x.resize, x.size)
         return Rows(x, self.y[rows], *(None if column is None else column[rows] for column in (self.given, self.votes)))
 
-    def dataset(self) -> Dataset[Any]:
-        columns: list[Any] = [self.x, self.y] if self.given is None else [self.x, self.y, self.given]
-        return TensorDataset(*columns) if isinstance(self.x, Tensor) else StackDataset(*columns)
+    def dataset(self, augment: Callable[[Tensor], Tensor] | None = None) -> Dataset[Any]:
+        x = self.x if augment is None else Augmented(self.x, augment)
+        columns: list[Any] = [x, self.y] if self.given is None else [x, self.y, self.given]
+        return TensorDataset(*columns) if isinstance(x, Tensor) else StackDataset(*columns)
 
 
 @dataclass
