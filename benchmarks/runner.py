@@ -17,9 +17,9 @@ from .datasets import load
 from .datasets.task import Rows
 from .methods import METHODS, Method
 from .models import DEVICE
-from .settings import Run
+from .settings import Run, Settings
 from .store import Record, add_record
-from .trainer import OutOfTime, Trainer
+from .trainer import OutOfTime, Trainer, uses_bfloat16
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def execute(run: Run, place: Workplace, method: Method | None = None) -> Record 
     if trainer.drift:
         record["drift"] = [round(value, 5) for value in trainer.drift]
     trainer.clear()
-    return record | {"seconds": round(trainer.seconds, 1), "commit": _commit(), "hardware": _hardware()}
+    return record | {"seconds": round(trainer.seconds, 1), "commit": _commit(), "hardware": _hardware(run.settings)}
 
 
 def execute_all(runs: list[Run], place: Workplace, out: Path, jobs: int) -> int:
@@ -111,8 +111,9 @@ def _commit() -> str:
     return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip()
 
 
-def _hardware() -> str:
+def _hardware(settings: Settings) -> str:
     if DEVICE == "cuda":
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     processor = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
-    return f"{processor}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
+    precision = " without bfloat16" if settings.bfloat16 and not uses_bfloat16(settings) else ""
+    return f"{processor}{precision}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"

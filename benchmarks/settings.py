@@ -24,7 +24,7 @@ class Settings:
     pretrained: bool = False
     weights: str = ""  # a state dict to start from, less any layer of another shape
     optimizer: str = "sgd"
-    bfloat16: bool = False  # autocast on a CPU too, which is fast only where the processor has bfloat16 instructions
+    bfloat16: bool = False  # autocast on a CPU too, if it has bfloat16 instructions
     batch: int = 128
     weight_decay: float = 1e-4
     cuts: tuple[float, ...] = (1 / 2, 5 / 6)  # the shares of training after which lr falls tenfold

@@ -184,8 +184,14 @@ def augment(images: Tensor, flips: tuple[int, ...], shift: int) -> Tensor:
     return padded.flatten(0, 2).index_select(0, pixels.flatten()).view(*pixels.shape, -1).permute(0, 3, 1, 2)
 
 
+def uses_bfloat16(settings: Settings) -> bool:
+    """A processor without the instructions would emulate them, many times slower than it runs float32."""
+    native = any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+    return DEVICE == "cuda" or (settings.bfloat16 and native)
+
+
 def _autocast(settings: Settings) -> torch.autocast:
-    return torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda" or settings.bfloat16)
+    return torch.autocast(DEVICE, torch.bfloat16, enabled=uses_bfloat16(settings))
 
 
 def _rng() -> Any:
