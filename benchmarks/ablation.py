@@ -32,6 +32,7 @@ CHANGES: dict[str, list[dict[str, Any]]] = {
         {"lag": 0.02},
         {"anchor_share": 1},
         {"remove_boost": False},
+        {"least_model_weight": 0},
         {"balance_classes": False},
     ],
     GIVEN: [

@@ -209,7 +209,8 @@ class Relabeller(Method):
         if self.trusted_fit is None:
             self.noise.fit(self.pool.shifted(model), recent.labels)
             held_out = ~recent.trained & self.memorisation.has_enough_held_out()
-            self.pool.fit_to_given(model, self.noise.log_likelihood(recent.labels, model), held_out)
+            likelihood = self.noise.log_likelihood(recent.labels, model)
+            self.pool.fit_to_given(model, likelihood, held_out, self.config.least_model_weight)
         else:
             gain = self.trusted_fit.refit(recent._replace(model=model), examples, units, batch_size)
         if not clock.warming_up:
