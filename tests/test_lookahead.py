@@ -30,9 +30,9 @@ def network():
 
 
 def centred_loss(logits, true):
-    """Has the gradient of cross-entropy, less its mean over the rows."""
-    mean_error = (logits.softmax(1) - F.one_hot(true, 3)).mean(0).detach()
-    return F.cross_entropy(logits, true, reduction="sum") - (logits @ mean_error).sum()
+    """Has the gradient of cross-entropy, less its mean over each pass of eight rows."""
+    mean_errors = (logits.softmax(1) - F.one_hot(true, 3)).view(-1, 8, 3).mean(1, keepdim=True).detach()
+    return F.cross_entropy(logits, true, reduction="sum") - (logits.view(-1, 8, 3) * mean_errors).sum()
 
 
 @pytest.mark.parametrize("own_optimizer", [False, True])
@@ -178,3 +178,13 @@ def test_as_published_takes_every_and_refuses_the_other_methods_options():
     assert setup("published bank", every=3)[1].method.look_ahead.every == 3
     with pytest.raises(TypeError, match="steering"):
         setup("published net", steering="lookahead")
+
+
+def test_the_trusted_gradient_takes_a_quarter_of_the_users_batch_at_a_time():
+    model, sizes = network(), []
+    x, y = X.repeat(4, 1), torch.arange(64) % 3
+    criterion = lt.SoftLabelBank(model, TensorDataset(x.repeat(2, 1), y.repeat(2)), y, steering="lookahead")
+    logits = model(x)
+    model.register_forward_hook(lambda _, inputs, output: sizes.extend([len(output)] * output.requires_grad))
+    criterion(logits, y, inputs=x, index=torch.arange(64))
+    assert sizes == [16] * 4

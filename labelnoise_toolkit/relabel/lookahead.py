@@ -25,7 +25,8 @@ lazy from ..meta.unroll import step_response  # it imports higher
 _STEEPEST = 100.0  # nats
 _WORST_LOSS = 2  # times that of guessing
 _NEGLIGIBLE = 1e-3  # of the largest tensor's gradient; a smaller one may be rounding error, and is not scaled up fully
-_LEAST_ROWS, _MOST_ROWS = 8, 64  # in a trusted gradient; else as many as in the user's batch, which fits in memory
+_LEAST_ROWS, _MOST_ROWS = 8, 64  # in a trusted gradient; else as many as in the user's batch
+_BATCH_DIVISOR = 4  # the user's activations are alive, so a pass of the model takes only a quarter of their batch
 
 
 class LookAhead(Steering):
@@ -71,9 +72,10 @@ class LookAhead(Steering):
             self._start(teacher, like)
         turn, half = divmod(self.refreshes, 2)
         size, move = min(max(len(like), _LEAST_ROWS), _MOST_ROWS), self.moves[half]
-        rows = next(self.halves[half].batches(turn * size, size, size, like.shape[1]))
+        at_once = max(math.ceil(len(like) / _BATCH_DIVISOR), _LEAST_ROWS)
+        batches = list(self.halves[half].batches(turn * size, size, at_once, like.shape[1]))
         weights = _moved(teacher, move)
-        loss, gradients = self._trusted_gradient(teacher, weights, rows, like)
+        loss, gradients = self._trusted_gradient(teacher, weights, batches, like)
         gradient, direction = (_joined(part, move) for part in (gradients, self._scaled(teacher, gradients)))
         # Polyak's rate: to first order it removes a set share of the loss, whatever the model's scale.
         step = direction.mul_(self.config.lookahead_step * loss / (gradient @ direction))
@@ -81,7 +83,7 @@ class LookAhead(Steering):
         # That rate has no bound where the gradient is small and the loss is not, as in an untrained BatchNorm net.
         # A move that has broken the model never comes back, since the loss sets the length of its next step.
         longest = torch.stack([teacher.weights[name].norm().to(move) for name in weights]).norm()
-        chance = len(rows.true) * math.log(like.shape[1])
+        chance = sum(len(rows.true) for rows in batches) * math.log(like.shape[1])
         move.mul_(from_first_rank(((loss < _WORST_LOSS * chance) & (move.norm() < longest)).to(move)))
         self.refreshes += 1
 
@@ -108,21 +110,23 @@ class LookAhead(Steering):
         self.moves = like.new_zeros(2, count)
 
     def _trusted_gradient(
-        self, teacher: Teacher, weights: State, rows: TrustedBatch, like: Tensor
+        self, teacher: Teacher, weights: State, batches: list[TrustedBatch], like: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         """The rows' summed cross-entropy, and its gradient less the part that an offset for each class would remove.
 
         The pool sets those offsets. Left in, they would be most of the gradient of a small sample.
         """
-        model, true = teacher.reader.model, face_value(send(rows.true, like), like)
+        model, loss = teacher.reader.model, like.new_zeros(())
         with _differentiable(teacher, weights):
-            logits = call(model, to_model(rows.inputs, model))
-            scores = self.sharpness * logits.detach().to(like) + (self.offset if is_set(self.offset) else 0)
-            errors = scores.softmax(1) - true
-            # Unlike autograd.grad, this passes through reentrant checkpoints. It reaches only our own copies.
-            logits.backward((self.sharpness * (errors - errors.mean(0))).to(logits))
+            for rows in batches:
+                logits, true = call(model, to_model(rows.inputs, model)), face_value(send(rows.true, like), like)
+                scores = self.sharpness * logits.detach().to(like) + (self.offset if is_set(self.offset) else 0)
+                errors = scores.softmax(1) - true
+                # Unlike autograd.grad, this passes through reentrant checkpoints. It reaches only our own copies.
+                logits.backward((self.sharpness * (errors - errors.mean(0))).to(logits))
+                loss -= (true * scores.log_softmax(1)).nan_to_num().sum()
         gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights.values()]
-        return -(true * scores.log_softmax(1)).nan_to_num().sum(), gradients
+        return loss, gradients
 
     def _scaled(self, teacher: Teacher, gradients: list[Tensor]) -> list[Tensor]:
         """``P g``."""
