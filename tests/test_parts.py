@@ -55,6 +55,28 @@ def test_the_boost_solves_its_equation_and_finds_a_planted_one(planted):
     assert part.boost.item() == pytest.approx(planted, abs=0.2) and (bound > 0) == (planted > 0)
 
 
+@pytest.mark.parametrize("wrong_if_held_out", [0.2, 0.4])
+@pytest.mark.parametrize("planted", [0.0, 1.0])
+def test_first_visits_take_the_held_out_rows_luck_out_of_the_boost(wrong_if_held_out, planted):
+    paired, unpaired, honest = Memorisation(0.1, paired=True), Memorisation(0.1), 2 * normal(6000, 4)
+    slots = paired.slots(torch.arange(200, 6200))
+    trained = paired.is_trained(slots)
+    wrong = torch.arange(6000) % 100 < 100 * torch.where(trained, 0.3, wrong_if_held_out)
+    labels = F.one_hot((honest.argmax(1) + wrong) % 4).double()
+    visits = honest + 0.3 * normal(6000, 4, seed=1), honest + planted * labels * trained[:, None]
+    for part in paired, unpaired:
+        for logits in visits:
+            part.observe(slots, logits, labels)
+        part.measure(0)
+    first, latest = ((logits.softmax(1) * labels).sum(1).numpy() for logits in visits)
+    slope = np.polyfit(first[trained], latest[trained], 1)[0]
+    wanted = latest[~trained].mean() - slope * (first[~trained].mean() - first[trained].mean())
+    exact = brentq(lambda boost: expit(logit(latest[trained]) - boost).mean() - wanted, -5, 9)
+    assert paired.boost.item() == pytest.approx(max(exact, 0), abs=8 / 2**9)
+    assert paired.boost.item() == pytest.approx(planted, abs=0.1)
+    assert abs(unpaired.boost.item() - planted) > 0.25 or (planted, wrong_if_held_out) == (0, 0.2)
+
+
 def test_nothing_is_measured_without_labelled_rows_on_both_sides():
     part = Memorisation(0.05)
     slots = part.slots(torch.arange(5000))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._models import map_tensors
 from .._positions import Positions
-from .._state import Stateful
+from .._state import Stateful, is_set, unset
 from .gate import FEW_ROWS, few_rows_error, standard_error
 
 _SLOT_BITS = 14
@@ -17,6 +17,7 @@ _PRIME, _PLACES = 2**31 - 1, 1_000_003
 _NEVER_HELD = 200  # keys; a dataset that ends below this could spare too few rows to measure anything
 _MOST_HELD = 1000
 _LARGEST_BOOST, _BISECTIONS = 8.0, 9
+_LEAST_VARIANCE = 1e-9
 _FINGERPRINT_WIDTH = 1024
 
 
@@ -31,6 +32,11 @@ class Memorisation(Stateful):
     So it errs low while few rows are held out. If more were taken out than was memorised, every label would count
     against itself, and classes would swap.
 
+    The held-out rows' labels may happen to be better or worse than the rest, for the whole run. That luck already
+    shows in ``f``, a row's agreement at its first visit, before anything was memorised. So if ``paired``, ``h`` is
+    ``h - slope * (f - mean f of trained rows)``, with the slope of ``a`` on ``f`` (a control variate). The errors are
+    then those of what ``f`` leaves unexplained.
+
     Each key is hashed to a slot, which keeps its latest agreement. The lowest slots are held out. So memory is fixed,
     a row counts once however often it is seen, and both groups are equally fresh.
 
@@ -38,15 +44,17 @@ class Memorisation(Stateful):
         share: Of the rows to hold out.
         rows: The size of the training set, if known. No more than 1,000 rows are then held out.
         caution: More than 1 if no trusted rows check the result.
+        paired: Whether to use the first visits.
     """
 
-    saved = ("agreements", "boost")
+    saved = ("agreements", "first", "boost")
 
-    def __init__(self, share: float, rows: int | None = None, caution: float = 1) -> None:
+    def __init__(self, share: float, rows: int | None = None, caution: float = 1, paired: bool = False) -> None:
         super().__init__()
         self.caution = caution
         self.held_slots = int(_SLOTS * min(share, _MOST_HELD / (rows or 1)))
         self.agreements = torch.full((_SLOTS,), -1.0, dtype=torch.float32)  # negative until a labelled row is seen
+        self.first = self.agreements.clone() if paired else unset()
         self.boost = torch.zeros((), dtype=torch.float32)
 
     def slots(self, keys: Tensor) -> Tensor:
@@ -65,6 +73,8 @@ class Memorisation(Stateful):
     def observe(self, slots: Tensor, logits: Tensor, face_value: Tensor) -> None:
         agreement = torch.linalg.vecdot(logits.softmax(1) + 1, face_value) - 1  # -1 where there is no label
         self.agreements.scatter_reduce_(0, slots, agreement.to(self.agreements), "amax", include_self=False)
+        if is_set(self.first):
+            self.first = self.first.where(self.first >= 0, self.agreements)
 
     def has_enough_held_out(self) -> Tensor:
         """To fit anything else to. Fewer come up again and again among recent rows, and would pass for many."""
@@ -72,16 +82,26 @@ class Memorisation(Stateful):
 
     def measure(self, significance: float) -> Tensor:
         """Update `boost`, and return a bound on it that is a whole ``significance`` standard errors low."""
-        held, trained = (_Sample(part) for part in self.agreements.tensor_split([self.held_slots]))
+        seen, latest = self.agreements >= 0, self.agreements[self.held_slots :]
+        values = self._less_luck(seen) if is_set(self.first) else self.agreements
+        held, trained = map(_Sample, values.tensor_split([self.held_slots]), seen.tensor_split([self.held_slots]))
         deviation, rows = held.deviation.maximum(trained.deviation), held.size.clamp(min=1)
         errors = torch.stack([self.caution * few_rows_error(deviation, rows), standard_error(deviation, rows)])
         wanted = (held.mean + significance * errors).where(held.size > 0, 1)
-        boosts, margins = torch.zeros_like(wanted), trained.values.logit(eps=1e-7)
+        boosts, margins = torch.zeros_like(wanted), latest.logit(eps=1e-7)
         for halvings in range(1, _BISECTIONS + 1):
             tried = boosts + _LARGEST_BOOST / 2**halvings
             boosts = tried.where((margins - tried[:, None]).sigmoid_() @ trained.weights > wanted, boosts)
         self.boost = boosts[0].clone()
         return boosts[1]
+
+    def _less_luck(self, seen: Tensor) -> Tensor:
+        """The agreements, less what the first visits explain. The trained rows' mean stays as it is."""
+        trained = slice(self.held_slots, None)
+        first = _Sample(self.first[trained], seen[trained])
+        luck = self.first - first.mean
+        covariance = (luck * self.agreements)[trained] @ first.weights
+        return self.agreements - luck * covariance / first.deviation.square().clamp(min=_LEAST_VARIANCE)
 
 
 def _hashed(keys: Tensor) -> Tensor:
@@ -91,9 +111,8 @@ def _hashed(keys: Tensor) -> Tensor:
 class _Sample:
     """The moments of those slots that have been seen."""
 
-    def __init__(self, values: Tensor) -> None:
-        seen = (values >= 0).to(values)
-        self.values, self.size = values, seen.sum()
+    def __init__(self, values: Tensor, seen: Tensor) -> None:
+        self.size = seen.to(values).sum()
         self.weights = seen / self.size.clamp(min=1)
         self.mean = values @ self.weights
         self.deviation = ((values - self.mean).square() @ self.weights).sqrt()

@@ -78,7 +78,8 @@ class Relabeller(Method):
         self.bank = None if storage is None else Bank(storage, config.lag, steering is not None)
         self.teacher, self.centre, self.window = Teacher(reader), Centre(config.lag), Window()
         self.steering, self.noise, self.pool = steering, noise, Pool()
-        self.memorisation = Memorisation(config.held_out_share, rows, caution=2 if steering is None else 1)
+        alone = steering is None  # the boost is then the only reason to correct, and nothing checks it
+        self.memorisation = Memorisation(config.held_out_share, rows, caution=2 if alone else 1, paired=alone)
         checked = steering is not None and steering.has_given and steering.stands_alone  # by counts, and by a rival
         self.gate = Gate(config.gain_scale if checked else config.boost_scale, config.gain_scale)
         self.trusted_fit = None if steering is None else TrustedFit(steering, self.teacher, noise, self.pool, config)
