@@ -23,7 +23,7 @@ from labelnoise_toolkit.relabel.anchors import read_rows
 from labelnoise_toolkit.relabel.bias import LabelBias
 from labelnoise_toolkit.relabel.gate import Gate, echo
 from labelnoise_toolkit.relabel.gaussian_process import GaussianProcess, Prediction
-from labelnoise_toolkit.relabel.memorisation import Memorisation, fingerprints
+from labelnoise_toolkit.relabel.memorisation import Memorisation, PairedMemorisation, fingerprints
 from labelnoise_toolkit.relabel.memory import Centre, Recent, RowAverage, Window
 from labelnoise_toolkit.relabel.noise import ClassNoise
 from labelnoise_toolkit.relabel.pool import Calibration, Pool, fit_weights
@@ -58,7 +58,7 @@ def test_the_boost_solves_its_equation_and_finds_a_planted_one(planted):
 @pytest.mark.parametrize("wrong_if_held_out", [0.2, 0.4])
 @pytest.mark.parametrize("planted", [0.0, 1.0])
 def test_first_visits_take_the_held_out_rows_luck_out_of_the_boost(wrong_if_held_out, planted):
-    paired, unpaired, honest = Memorisation(0.1, paired=True), Memorisation(0.1), 2 * normal(6000, 4)
+    paired, unpaired, honest = PairedMemorisation(0.1), Memorisation(0.1), 2 * normal(6000, 4)
     slots = paired.slots(torch.arange(200, 6200))
     trained = paired.is_trained(slots)
     wrong = torch.arange(6000) % 100 < 100 * torch.where(trained, 0.3, wrong_if_held_out)

@@ -1,13 +1,13 @@
 """Measure how much the model has memorised, by keeping a few labels from it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._models import map_tensors
 from .._positions import Positions
-from .._state import Stateful, is_set, unset
+from .._state import Stateful
 from .gate import FEW_ROWS, few_rows_error, standard_error
 
 _SLOT_BITS = 14
@@ -32,11 +32,6 @@ class Memorisation(Stateful):
     So it errs low while few rows are held out. If more were taken out than was memorised, every label would count
     against itself, and classes would swap.
 
-    The held-out rows' labels may happen to be better or worse than the rest, for the whole run. That luck already
-    shows in ``f``, a row's agreement at its first visit, before anything was memorised. So if ``paired``, ``h`` is
-    ``h - slope * (f - mean f of trained rows)``, with the slope of ``a`` on ``f`` (a control variate). The errors are
-    then those of what ``f`` leaves unexplained.
-
     Each key is hashed to a slot, which keeps its latest agreement. The lowest slots are held out. So memory is fixed,
     a row counts once however often it is seen, and both groups are equally fresh.
 
@@ -44,17 +39,15 @@ class Memorisation(Stateful):
         share: Of the rows to hold out.
         rows: The size of the training set, if known. No more than 1,000 rows are then held out.
         caution: More than 1 if no trusted rows check the result.
-        paired: Whether to use the first visits.
     """
 
-    saved = ("agreements", "first", "boost")
+    saved: ClassVar[tuple[str, ...]] = ("agreements", "boost")
 
-    def __init__(self, share: float, rows: int | None = None, caution: float = 1, paired: bool = False) -> None:
+    def __init__(self, share: float, rows: int | None = None, caution: float = 1) -> None:
         super().__init__()
         self.caution = caution
         self.held_slots = int(_SLOTS * min(share, _MOST_HELD / (rows or 1)))
         self.agreements = torch.full((_SLOTS,), -1.0, dtype=torch.float32)  # negative until a labelled row is seen
-        self.first = self.agreements.clone() if paired else unset()
         self.boost = torch.zeros((), dtype=torch.float32)
 
     def slots(self, keys: Tensor) -> Tensor:
@@ -73,8 +66,6 @@ class Memorisation(Stateful):
     def observe(self, slots: Tensor, logits: Tensor, face_value: Tensor) -> None:
         agreement = torch.linalg.vecdot(logits.softmax(1) + 1, face_value) - 1  # -1 where there is no label
         self.agreements.scatter_reduce_(0, slots, agreement.to(self.agreements), "amax", include_self=False)
-        if is_set(self.first):
-            self.first = self.first.where(self.first >= 0, self.agreements)
 
     def has_enough_held_out(self) -> Tensor:
         """To fit anything else to. Fewer come up again and again among recent rows, and would pass for many."""
@@ -83,8 +74,7 @@ class Memorisation(Stateful):
     def measure(self, significance: float) -> Tensor:
         """Update `boost`, and return a bound on it that is a whole ``significance`` standard errors low."""
         seen, latest = self.agreements >= 0, self.agreements[self.held_slots :]
-        values = self._less_luck(seen) if is_set(self.first) else self.agreements
-        held, trained = map(_Sample, values.tensor_split([self.held_slots]), seen.tensor_split([self.held_slots]))
+        held, trained = map(_Sample, *(column.tensor_split([self.held_slots]) for column in (self._compared(), seen)))
         deviation, rows = held.deviation.maximum(trained.deviation), held.size.clamp(min=1)
         errors = torch.stack([self.caution * few_rows_error(deviation, rows), standard_error(deviation, rows)])
         wanted = (held.mean + significance * errors).where(held.size > 0, 1)
@@ -95,10 +85,33 @@ class Memorisation(Stateful):
         self.boost = boosts[0].clone()
         return boosts[1]
 
-    def _less_luck(self, seen: Tensor) -> Tensor:
-        """The agreements, less what the first visits explain. The trained rows' mean stays as it is."""
+    def _compared(self) -> Tensor:
+        """What is averaged over the held-out rows, and over the trained ones."""
+        return self.agreements
+
+
+class PairedMemorisation(Memorisation):
+    """Takes out the luck of the draw: the held-out rows' labels may be better or worse than the rest, all run long.
+
+    That already shows in ``f``, a row's agreement at its first visit, before anything was memorised. So ``h`` becomes
+    ``h - slope * (f - mean f of trained rows)``, with the slope of ``a`` on ``f`` (a control variate). The errors are
+    then those of what ``f`` leaves unexplained. Where ``f`` says nothing, as when many rows share a slot, the slope is
+    near 0.
+    """
+
+    saved = (*Memorisation.saved, "first")
+
+    def __init__(self, share: float, rows: int | None = None, caution: float = 1) -> None:
+        super().__init__(share, rows, caution)
+        self.first = self.agreements.clone()
+
+    def observe(self, slots: Tensor, logits: Tensor, face_value: Tensor) -> None:
+        super().observe(slots, logits, face_value)
+        self.first = self.first.where(self.first >= 0, self.agreements)
+
+    def _compared(self) -> Tensor:
         trained = slice(self.held_slots, None)
-        first = _Sample(self.first[trained], seen[trained])
+        first = _Sample(self.first[trained], self.agreements[trained] >= 0)
         luck = self.first - first.mean
         covariance = (luck * self.agreements)[trained] @ first.weights
         return self.agreements - luck * covariance / first.deviation.square().clamp(min=_LEAST_VARIANCE)

@@ -18,7 +18,7 @@ from ..meta.teacher import Teacher
 from ..meta.values import Clock, Examples, Targets, Units, plain_targets
 from .config import RelabelConfig
 from .gate import Gate
-from .memorisation import Memorisation, fingerprints
+from .memorisation import Memorisation, PairedMemorisation, fingerprints
 from .memory import WINDOW_ROWS, Bank, Centre, Evidence, Recent, Window, opinion
 from .migration import relabeller_entries
 from .noise import POSITIONS_PER_ROW, ClassNoise
@@ -78,8 +78,10 @@ class Relabeller(Method):
         self.bank = None if storage is None else Bank(storage, config.lag, steering is not None)
         self.teacher, self.centre, self.window = Teacher(reader), Centre(config.lag), Window()
         self.steering, self.noise, self.pool = steering, noise, Pool()
-        alone = steering is None  # the boost is then the only reason to correct, and nothing checks it
-        self.memorisation = Memorisation(config.held_out_share, rows, caution=2 if alone else 1, paired=alone)
+        if steering is None:  # the boost alone then opens the gate, and nothing checks it
+            self.memorisation: Memorisation = PairedMemorisation(config.held_out_share, rows, caution=2)
+        else:
+            self.memorisation = Memorisation(config.held_out_share, rows)
         checked = steering is not None and steering.has_given and steering.stands_alone  # by counts, and by a rival
         self.gate = Gate(config.gain_scale if checked else config.boost_scale, config.gain_scale)
         self.trusted_fit = None if steering is None else TrustedFit(steering, self.teacher, noise, self.pool, config)
