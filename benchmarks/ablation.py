@@ -32,7 +32,8 @@ CHANGES: dict[str, list[dict[str, Any]]] = {
         {"lag": 0.02},
         {"anchor_share": 1},
         {"remove_boost": False},
-        {"least_model_weight": 0},
+        {"sharpening": 0},
+        {"heavy_noise": 1e-3},
         {"balance_classes": False},
     ],
     GIVEN: [

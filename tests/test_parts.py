@@ -339,3 +339,19 @@ def test_held_out_rows_keep_the_models_weight_from_following_its_own_targets():
     for _ in range(3):
         pool.fit_to_given(scores, likelihood, held_out)
     assert pool.weights[0].item() == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize(("rate", "fitted"), [(1e-4, 0.7), (0.15, 0.7), (0.4, 0.7), (0.4, 3.0)])
+def test_the_models_weight_has_a_floor_that_grows_with_the_noise(rate, fitted):
+    scores, pool, T = 3 * normal(2000, 4), Pool(), lt.uniform_matrix(4, rate)
+    labels = lt.UniformNoiser(rate, 0).corrupt(draw(scores.softmax(1)))
+    labelled = torch.arange(2000) % 4 > 0
+    given, likelihood = (
+        rows * labelled[:, None] for rows in (F.one_hot(labels).double(), torch.tensor(T.T)[labels].log())
+    )
+    pool.weights[0] = fitted
+    pool.sharpen(scores, likelihood, given, 1.5, 0.2)
+    joint = np.exp(fitted * scores.numpy()) * T.T[labels]
+    wrong = 1 - (joint[np.arange(2000), labels] / joint.sum(1))[labelled].mean()
+    assert pool.weights[0].item() == pytest.approx(max(fitted, 1.5 * min(wrong / 0.2, 1)))
+    assert (pool.weights[0].item() > fitted + 0.1) == (rate > 0.1 and fitted < 1.5)

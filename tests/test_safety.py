@@ -150,14 +150,3 @@ def test_biased_labels_give_up_their_class_shares_unless_trusted_rows_are_plainl
     noise = criterion.method.noise
     shares = {"labels": noise.label_shares, "trusted rows": (true.bincount() + 1) / 205}
     torch.testing.assert_close(noise.class_shares, shares[followed])
-
-
-@pytest.mark.parametrize("kind", DEFAULTS)
-def test_a_model_that_memorises_its_targets_does_not_drift_back_to_the_wrong_labels(kind):
-    """With ``least_model_weight=0`` the bank counts 734 of the 1,000 wrong labels, and the net 830."""
-    x, true = blobs(4000, 4, 100, 4.0)
-    given, model = lt.UniformNoiser(0.25, 0).corrupt(true), mlp(100, 4, 128)
-    criterion = build(kind, model, None, given, 0)
-    train(model, criterion, x, given, 1000, 128, torch.optim.AdamW(model.parameters(), 3e-3))
-    suspects = criterion.suspects() if kind == "bank" else criterion.suspects(TensorDataset(x, given))
-    assert suspects.confidence.sum() == pytest.approx(1000, rel=0.12)

@@ -20,7 +20,8 @@ class RelabelConfig:
         lag: How far the averaged model trails the live one, as a share of the training so far. 1 averages all of it.
         anchor_share: The surest share of each predicted class, whose labels are counted to give the transition matrix.
         remove_boost: Take what the model has memorised out of its opinion of a row.
-        least_model_weight: Without trusted rows, the least that the model's log-probabilities are multiplied by.
+        sharpening: Without trusted rows, the least weight of the model's opinion under heavy noise.
+        heavy_noise: The share of wrong labels from which that holds. Below it, the least weight falls in proportion.
         balance_classes: Hold the model's class shares where trusted rows put them, or else keep classes from dying.
         kernel_noise: The noise variance of the Gaussian process on the trusted rows.
         linear_kernel: The weight of its linear kernel, beside a Gaussian one of weight 1.
@@ -42,7 +43,8 @@ class RelabelConfig:
     lag: float = 0.25
     anchor_share: float = 0.35
     remove_boost: bool = True
-    least_model_weight: float = 1.5
+    sharpening: float = 1.5
+    heavy_noise: float = 0.2
     balance_classes: bool = True
     kernel_noise: float = 0.5
     linear_kernel: float = 1.5
@@ -54,11 +56,11 @@ class RelabelConfig:
 
     def __post_init__(self) -> None:
         scales = "boost_scale", "gain_scale", "bias_scale"
-        for name in (*scales, "lag", "anchor_share", "kernel_noise", "lookahead_step"):
+        for name in (*scales, "lag", "anchor_share", "heavy_noise", "kernel_noise", "lookahead_step"):
             check_positive(getattr(self, name), name)
-        for name in ("significance", "least_model_weight", "linear_kernel", "local_kernel", "trusted_weight"):
+        for name in ("significance", "sharpening", "linear_kernel", "local_kernel", "trusted_weight"):
             check_positive(getattr(self, name), name, zero=True)
-        for name in ("lag", "anchor_share", "lookahead_leak"):
+        for name in ("lag", "anchor_share", "heavy_noise", "lookahead_leak"):
             check_fraction(getattr(self, name), name)
         if check_fraction(self.held_out_share, "held_out_share") > 0.5:
             raise ValueError(f"held_out_share is {self.held_out_share}. Hold out half of the rows at most.")

@@ -76,20 +76,28 @@ class Pool(Stateful):
         pooled = (weights.model * self.shifted(model)).addcmul_(log_likelihood, weights.label)
         return pooled if trusted is None else pooled.add_(trusted)
 
-    def fit_to_given(self, model: Tensor, log_likelihood: Tensor, held_out: Tensor, least: float = 0) -> None:
+    def fit_to_given(self, model: Tensor, log_likelihood: Tensor, held_out: Tensor) -> None:
         """Find the model's weight at which it best explains the given labels, once it has passed through the noise.
 
         A trained row repeats its own target, and so asks for ever sharper ones. Held-out rows do not, but under heavy
         noise they are too few. So the fit to all rows is the prior of a fit to those.
-
-        The weight is ``least`` or more. A model that memorises is overconfident on held-out rows, which then ask for a
-        low one. But it learns its own targets back, so each visit would flatten its opinion of a row and count the
-        label once more, until only the label was left.
         """
         sources = [self.shifted(model)]
         rough = fit_weights(sources, log_likelihood, model.new_ones(1), self.weights[:1].to(model))
         weight = fit_weights(sources, log_likelihood * held_out[:, None], rough, rough)
-        self._set(torch.cat([weight.clamp(min=least), self.weights[1:]]))
+        self._set(torch.cat([weight, self.weights[1:]]))
+
+    def sharpen(self, model: Tensor, log_likelihood: Tensor, given: Tensor, least: float, heavy: float) -> None:
+        """Raise the model's weight to ``least * min(share of the given labels that look wrong / heavy, 1)``, if lower.
+
+        A model that memorises is overconfident on held-out rows, which then ask for a low weight. But it learns its own
+        targets back, so each visit would flatten its opinion of a row and count the label once more, until only the
+        label was left. With clean labels that is right, and a high weight would overrule the hard rows' labels.
+        """
+        right = (self.logits(model, None, log_likelihood).softmax(1) * given).sum()
+        wrong_share = (given.sum() - right) / given.sum().clamp(min=1)
+        floor = least * (wrong_share / heavy).clamp(max=1)
+        self._set(torch.cat([self.weights[:1].maximum(floor), self.weights[1:]]))
 
     def fit_to_trusted(self, rows: Calibration, label_shares: Tensor, significance: float) -> Verdict:
         """Find all weights from trusted rows, and measure the log loss that those rows save.

@@ -208,12 +208,14 @@ class Relabeller(Method):
 
     def _refit(self, examples: Examples, units: Units, batch_size: int, clock: Clock) -> None:
         boost, recent, gain = self.memorisation.measure(self.config.significance), self.window.read(), None
-        model = self._unlearn(recent.model, self._face_value(recent.labels, recent.model) * recent.trained[:, None])
+        given = self._face_value(recent.labels, recent.model)
+        model = self._unlearn(recent.model, given * recent.trained[:, None])
         if self.trusted_fit is None:
             self.noise.fit(self.pool.shifted(model), recent.labels)
             held_out = ~recent.trained & self.memorisation.has_enough_held_out()
             likelihood = self.noise.log_likelihood(recent.labels, model)
-            self.pool.fit_to_given(model, likelihood, held_out, self.config.least_model_weight)
+            self.pool.fit_to_given(model, likelihood, held_out)
+            self.pool.sharpen(model, likelihood, given, self.config.sharpening, self.config.heavy_noise)
         else:
             gain = self.trusted_fit.refit(recent._replace(model=model), examples, units, batch_size)
         if not clock.warming_up:
