@@ -30,9 +30,9 @@ def network():
 
 
 def centred_loss(logits, true):
-    """Has the gradient of cross-entropy, less its mean over each pass of eight rows."""
-    mean_errors = (logits.softmax(1) - F.one_hot(true, 3)).view(-1, 8, 3).mean(1, keepdim=True).detach()
-    return F.cross_entropy(logits, true, reduction="sum") - (logits.view(-1, 8, 3) * mean_errors).sum()
+    """Has the gradient of cross-entropy, less its mean over the rows."""
+    mean_error = (logits.softmax(1) - F.one_hot(true, 3)).mean(0).detach()
+    return F.cross_entropy(logits, true, reduction="sum") - (logits @ mean_error).sum()
 
 
 @pytest.mark.parametrize("own_optimizer", [False, True])

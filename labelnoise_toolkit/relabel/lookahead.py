@@ -116,17 +116,19 @@ class LookAhead(Steering):
 
         The pool sets those offsets. Left in, they would be most of the gradient of a small sample.
         """
-        model, loss = teacher.reader.model, like.new_zeros(())
+        model, true = teacher.reader.model, face_value(send(torch.cat([rows.true for rows in batches]), like), like)
+        inputs = [to_model(rows.inputs, model) for rows in batches]
         with _differentiable(teacher, weights):
-            for rows in batches:
-                logits, true = call(model, to_model(rows.inputs, model)), face_value(send(rows.true, like), like)
-                scores = self.sharpness * logits.detach().to(like) + (self.offset if is_set(self.offset) else 0)
-                errors = scores.softmax(1) - true
+            with torch.no_grad():  # the mean error is needed before the first batch's backward pass
+                seen = [call(model, part).to(like) for part in inputs]
+            scores = self.sharpness * torch.cat(seen) + (self.offset if is_set(self.offset) else 0)
+            errors = scores.softmax(1) - true
+            for part, own in zip(inputs, (self.sharpness * (errors - errors.mean(0))).split(list(map(len, seen)))):
+                logits = call(model, part)
                 # Unlike autograd.grad, this passes through reentrant checkpoints. It reaches only our own copies.
-                logits.backward((self.sharpness * (errors - errors.mean(0))).to(logits))
-                loss -= (true * scores.log_softmax(1)).nan_to_num().sum()
+                logits.backward(own.to(logits))
         gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights.values()]
-        return loss, gradients
+        return -(true * scores.log_softmax(1)).nan_to_num().sum(), gradients
 
     def _scaled(self, teacher: Teacher, gradients: list[Tensor]) -> list[Tensor]:
         """``P g``."""

@@ -96,7 +96,7 @@ class PairedMemorisation(Memorisation):
     That already shows in ``f``, a row's agreement at its first visit, before anything was memorised. So ``h`` becomes
     ``h - slope * (f - mean f of trained rows)``, with the slope of ``a`` on ``f`` (a control variate). The errors are
     then those of what ``f`` leaves unexplained. Where ``f`` says nothing, as when many rows share a slot, the slope is
-    near 0.
+    near 0. Under 100 held-out rows nothing is taken out, since the narrower errors could not be relied on.
     """
 
     saved = (*Memorisation.saved, "first")
@@ -112,7 +112,7 @@ class PairedMemorisation(Memorisation):
     def _compared(self) -> Tensor:
         trained = slice(self.held_slots, None)
         first = _Sample(self.first[trained], self.agreements[trained] >= 0)
-        luck = self.first - first.mean
+        luck = (self.first - first.mean) * self.has_enough_held_out()
         covariance = (luck * self.agreements)[trained] @ first.weights
         return self.agreements - luck * covariance / first.deviation.square().clamp(min=_LEAST_VARIANCE)
 
