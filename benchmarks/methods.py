@@ -89,12 +89,12 @@ def bank(trainer: Trainer, trusted: bool = True, published: bool = False, **opti
     return trainer.fit("main", model, trainer.train, made, soft_labels=lambda: made.soft_labels[:_WATCHED_ROWS])
 
 
-def bank_on_augmented_rows(trainer: Trainer) -> nn.Module:
+def bank_on_augmented_rows(trainer: Trainer, second_view: bool = False) -> nn.Module:
     """The trusted rows get the training rows' flips and shifts, as they do in fine-tuning."""
     model, settings = trainer.model(), trainer.settings
     trusted = trainer.trusted.dataset(partial(augment, flips=settings.flips, shift=settings.shift))
     criterion = lt.SoftLabelBank(model, trusted, trainer.train.y, warmup_steps=trainer.warmup_steps(EARLY))
-    return trainer.fit("main", model, trainer.train, criterion)
+    return trainer.fit("main", model, trainer.train, SecondView(model, criterion) if second_view else criterion)
 
 
 def bank_on_two_views(trainer: Trainer) -> nn.Module:
@@ -182,6 +182,11 @@ METHODS = {
     "net_published": _tuned("`MetaLabelNet.as_published`", partial(net, published=True)),
     "bank": _tuned("`SoftLabelBank`", bank, ours=True),
     "bank_augmented": _tuned("`SoftLabelBank`, trusted rows augmented", bank_on_augmented_rows, ours=True),
+    "bank_augmented_two_views": _tuned(
+        "`SoftLabelBank`, trusted rows augmented, with a second view",
+        partial(bank_on_augmented_rows, second_view=True),
+        ours=True,
+    ),
     "net": _tuned("`MetaLabelNet`", net, ours=True),
     "bank_lookahead": _tuned("`SoftLabelBank`, look-ahead", partial(bank, steering="lookahead"), ours=True),
     "net_lookahead": _tuned("`MetaLabelNet`, look-ahead", partial(net, steering="lookahead"), ours=True),

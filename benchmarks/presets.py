@@ -10,6 +10,7 @@ NO_CEILING = tuple(name for name in EVERY if name != "ceiling")
 SIMPLE = ("plain", "cleanlab", "elr", "bank_untrusted", "early_fine_tune", "fine_tune", "bank", "net")
 FEW = ("plain", "elr", "bank_untrusted", "fine_tune", "bank")
 MATRIX = ("plain", "forward", "reweight", "revision", "bank_untrusted")
+_BANK_VARIANTS = ("bank_augmented", "bank_augmented_two_views", "bank_lookahead")
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ PRESETS = {
     "cifar10-cpu": Preset(
         "The thesis's headline task, on all 50,000 rows and 2,000 trusted ones, with a net that one core can train.",
         {"feature40": _CPU},
-        ("plain", "early_fine_tune", "fine_tune", "bank", "bank_augmented", "bank_lookahead", "ceiling"),
+        ("plain", "early_fine_tune", "fine_tune", "bank", *_BANK_VARIANTS, "ceiling"),
         published={"Plain training": (71.9,), "MSLG": (77.6,), "MetaLabelNet": (80.4,)},
     ),
     "cifar10n-cpu": Preset(

@@ -58,7 +58,15 @@ def _table(preset: Preset, cells: Cells) -> str:
     lines.insert(1, ["---"] * len(lines[0]))
     missing = [method for method in preset.methods if method not in cells]
     note = f"\nNot run: {', '.join(missing)}.\n" if missing else ""
+    if mixed := [title for column, title in enumerate(preset.columns) if _mixes_labels(cells, column)]:
+        note += f"\nThe methods had different noisy labels in: {', '.join(mixed)}. Redo them with one `--cache`.\n"
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + note
+
+
+def _mixes_labels(cells: Cells, column: int) -> bool:
+    """Feature-dependent noise comes from a trained model, so one seed gives other labels on another processor."""
+    drawn = {(r["seed"], r["labels"]) for row in cells.values() for r in row[column] if "labels" in r}
+    return len(drawn) > len({seed for seed, _ in drawn})
 
 
 def _cell(records: list[Record], best: bool) -> str:

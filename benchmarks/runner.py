@@ -17,7 +17,7 @@ from .datasets import load
 from .datasets.task import Rows
 from .methods import METHODS, Method
 from .models import DEVICE
-from .settings import Run, Settings
+from .settings import Run, Settings, digest
 from .store import Record, add_record
 from .trainer import OutOfTime, Trainer, uses_bfloat16
 
@@ -57,6 +57,7 @@ def execute(run: Run, place: Workplace, method: Method | None = None) -> Record 
         return None
     logits = trainer.logits(model, task.test)
     record: Record = {"settings": run.settings.chosen(), "method": run.method, "seed": run.seed}
+    record["labels"] = digest(task.train.y.tolist())
     record["accuracy"] = _accuracy(logits, task.test.y)
     record["log_loss"] = round(torch.nn.functional.cross_entropy(logits, task.test.y).item(), 3)
     if task.classes >= 50:

@@ -174,6 +174,19 @@ def test_jobs_share_the_work_and_a_second_command_repeats_none(small):
     assert "not run" in page and "*Published:* MSLG" in page and (small / "out" / "cifar10.png").exists()
 
 
+def test_a_column_is_flagged_if_its_methods_had_different_labels(tmp_path):
+    cifar10(tmp_path)
+    arguments = "cifar10-small", "--columns", "feature40", "--jobs", "1", "--set", "rows=64", "epochs=1", "trusted=0"
+    page = tmp_path / "out" / "index.md"
+    command(tmp_path, *arguments, "--methods", "plain", "gce")
+    assert "different noisy labels" not in page.read_text()
+    (noise,) = (tmp_path / "cache").glob("noise-*.pt")
+    torch.save(torch.load(noise).roll(1), noise)
+    load.cache_clear()
+    command(tmp_path, *arguments, "--methods", "sce")
+    assert "different noisy labels in: feature40." in page.read_text()
+
+
 def test_presets_without_a_record_are_listed_and_have_no_table(tmp_path):
     command(tmp_path)
     page = (tmp_path / "out" / "index.md").read_text()
