@@ -107,3 +107,11 @@ def snapshot(module):
 
 def assert_same(a, b, tolerance=0.0):
     torch.testing.assert_close(dict(a), dict(b), rtol=tolerance, atol=tolerance)
+
+
+def normal(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def draw(probs, seed=0):
+    return torch.multinomial(probs, 1, generator=torch.Generator().manual_seed(1000 + seed))[:, 0]

@@ -121,3 +121,9 @@ def test_one_trusted_row_that_the_model_cannot_take_is_refused_by_the_first_call
 def test_a_bank_device_that_is_not_there_is_refused_at_once(kind):
     with pytest.raises(ValueError, match="bank_device is 'cuda:99'"):
         setup(kind, bank_device="cuda:99")
+
+
+@pytest.mark.parametrize("change", [{"lag": 0}, {"lag": 2}, {"held_out_share": 0.9}, {"trusted_weight": -1}])
+def test_bad_settings_are_refused_by_name(change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        lt.RelabelConfig(**change)
