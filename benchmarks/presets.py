@@ -134,8 +134,9 @@ PRESETS = {
         axis="trusted rows",
     ),
     "unlabelled-share": Preset(
-        "Scaled down: accuracy against the share of rows without a label, on cifar10-small's feature40 task.",
-        {f"{share}%": replace(_SMALL_FEATURE, unlabelled=share / 100) for share in (0, 50, 75, 90)},
+        "Scaled down: accuracy against the share of rows without a label, on cifar10-small's feature40 at lr 0.01.",
+        # With 13 labels in a batch, that task's own rate kills most hidden units, in plain training too.
+        {f"{share}%": replace(_SMALL_FEATURE, lr=0.01, unlabelled=share / 100) for share in (0, 50, 75, 90)},
         ("plain", "fine_tune", "net"),
         axis="unlabelled rows",
     ),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.metrics import average_precision_score
-from support import DEFAULTS, accuracy, blobs, build, mlp, plain, train
+from support import DEFAULTS, accuracy, blobs, build, mlp, opened, plain, train
 from torch.utils.data import DataLoader, TensorDataset
 
 import labelnoise_toolkit as lt
@@ -52,6 +52,14 @@ def test_the_net_learns_from_unlabelled_rows_and_labels_new_ones():
     logits = model(new)
     (gradient,) = torch.autograd.grad(criterion(logits, torch.full((500,), -100), inputs=new), logits)
     assert gradient.abs().sum(1).min() > 0
+
+
+def test_unlabelled_rows_that_the_teacher_cannot_tell_do_not_dilute_the_labelled_ones():
+    model, y = mlp(), TRUE[:128].where(torch.arange(128) < 8, -100)
+    torch.nn.init.zeros_(model[-1].weight), torch.nn.init.zeros_(model[-1].bias)
+    criterion = opened(lt.MetaLabelNet(model, None, config=lt.RelabelConfig(balance_classes=False)))
+    targets = criterion.targets(model(X[:128]), y, inputs=X[:128], index=torch.arange(128))
+    assert criterion.metrics()["gate"] > 0.5 and targets.count.item() == pytest.approx(8)
 
 
 def test_the_bank_starts_at_the_given_labels_and_has_no_suspects_yet():

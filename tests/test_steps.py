@@ -50,6 +50,7 @@ def test_the_target_and_the_loss_follow_the_formulas_on_the_methods_page():
     model_score = state["bank.model.values"] - state["memorisation.boost"] * label * trained + state["pool.offsets"]
     posterior = (state["pool.weights"][0] * model_score + label.double() @ state["noise.columns"][:3]).softmax(1)
     expected = (1 - gate) * label.double() + gate * posterior
+    expected[y < 0] *= (3 * posterior[y < 0].square().sum(1, keepdim=True) - 1) / 2
     assert 0.3 < gate < 1 and (~trained).sum() == pytest.approx(0.05 * 1300 * 8 / 9, abs=3)
     torch.testing.assert_close(criterion.soft_labels, posterior)
     torch.testing.assert_close(targets.probs * targets.weight[:, None], expected * trained)

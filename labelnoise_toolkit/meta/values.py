@@ -78,10 +78,10 @@ class Targets:
 
     Attributes:
         probs: Each row's class probabilities; zeros for a row that has no target.
-        weight: Each row's weight in the loss: 0 if it is held out, and the gate's value if it is unlabelled.
+        weight: Each row's weight in the loss: 0 if it is held out, and the gate times its certainty if unlabelled.
         count: What ``reduction="mean"`` divides the sum of the rows' losses by.
         trusted: The trusted rows of this step, if any.
-        least_count: A floor under ``count``, so that a batch of unlabelled rows still weighs only as much as the gate.
+        least_count: A floor under ``count``, so that a batch of unlabelled rows weighs as much as the gate at most.
         positions: For tokens, pixels or multi-label data: the labelled positions, each of which is a row here.
     """
 

@@ -96,11 +96,12 @@ class Relabeller(Method):
         if seen is None:
             return plain_targets(units)
 
-        # An unlabelled unit has zeros for its label, so its target weighs only as much as the gate.
+        # An unlabelled unit has zeros for its label, so its target weighs as much as the gate at most.
         posterior = self._posterior(seen.evidence, seen.labels, seen.given * seen.trained[:, None])
         target = seen.given.lerp(posterior.to(seen.given), self.gate.value)[seen.mine]
         mass = target.sum(1)
         probs = target / mass[:, None].clamp(min=torch.finfo(mass.dtype).tiny)
+        mass = mass.where(seen.labels[seen.mine] >= 0, mass * _certainty(probs))
         term = None if self.steering is None else self.steering.draw(self.teacher, units, seen.rows, clock)
         return Targets(probs, mass * seen.trained[seen.mine], mass.sum(), term)
 
@@ -261,6 +262,16 @@ class Relabeller(Method):
 
     def migrated(self, old: State) -> State:
         return relabeller_entries(old, self.runs_model, self.config)
+
+
+def _certainty(probs: Tensor) -> Tensor:
+    """``(classes * sum probs^2 - 1) / (classes - 1)``: 0 for even probabilities, and 1 for one-hot ones.
+
+    An unlabelled row's target is only the teacher's guess. At full weight, many vague ones would outweigh the labels,
+    and hold the model where its teacher is.
+    """
+    classes = probs.shape[1]
+    return (probs - 1 / classes).square_().sum(1).mul_(classes / (classes - 1))
 
 
 def _keys(examples: Examples, units: Units) -> Tensor:
